@@ -1,0 +1,35 @@
+"""Turn a multi-head-attention checkpoint into a grouped-query one."""
+
+from gqa_convert.api import (
+    bench,
+    convert,
+    evaluate,
+    inspect,
+    list_families,
+    push,
+    run,
+    sweep,
+    uptrain,
+    verify,
+)
+from gqa_convert.errors import GateError, GqaError, RefusedError
+from gqa_convert.progress import Listener, listening
+
+__version__ = "0.1.0"
+__all__ = [
+    "GateError",
+    "GqaError",
+    "Listener",
+    "RefusedError",
+    "bench",
+    "convert",
+    "evaluate",
+    "inspect",
+    "list_families",
+    "listening",
+    "push",
+    "run",
+    "sweep",
+    "uptrain",
+    "verify",
+]

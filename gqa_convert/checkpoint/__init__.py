@@ -1,0 +1,1 @@
+"""Bytes: sources, shards, the writer, the work folder and the files beside the weights."""

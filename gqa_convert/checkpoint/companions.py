@@ -1,0 +1,68 @@
+"""The files that travel with the weights. They are listed, so nothing stale or private does."""
+
+import shutil
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gqa_convert.checkpoint.documents import flush, read_object, write_object
+from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER
+
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model*",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "*.tiktoken",
+    "tekken.json",
+)
+_PATTERNS = (
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    f"{TEMPLATE_FOLDER}/*.jinja",
+    "*processor_config.json",
+    "generation_config.json",
+)
+_LEGAL = ("*licen[sc]e*", "notice*", "copying*", "*use?policy*", "*acceptable?use*")
+_LEGAL_SUFFIXES = ("", ".txt", ".md", ".rst", ".pdf", ".docx", ".html")
+
+
+def companion_names(names: Iterable[str]) -> list[str]:
+    def wanted(name: str) -> bool:
+        if "/" in name.removeprefix(f"{TEMPLATE_FOLDER}/") or name.startswith("."):
+            return False
+        legal = Path(name).suffix.lower() in _LEGAL_SUFFIXES or name.startswith("LICENSE")
+        return _matches(name, _PATTERNS) or (legal and _matches(name.lower(), _LEGAL))
+
+    return sorted(filter(wanted, names))
+
+
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(_matches(name, _VOCABULARIES) for name in names)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def copy_companions(source: Path, names: Iterable[str], target: Path) -> None:
+    for name in companion_names(names):
+        if (source / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target / name)
+            flush(target / name)
+
+
+def pin_tokenizer_class(folder: Path, name: str) -> None:
+    """Without a named class, a model of a new type would get that type's tokenizer."""
+    path = folder / "tokenizer_config.json"
+    settings = read_object(path) if path.exists() else {}
+    if not settings.get("tokenizer_class"):
+        write_object(path, settings | {"tokenizer_class": name})

@@ -1,0 +1,126 @@
+"""`gqa_convert.json`: where an output came from and what it measured. It holds no path."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gqa_convert.checkpoint.documents import read_object, write_object
+from gqa_convert.errors import RefusedError
+from gqa_convert.results import Quality, TrainingSummary
+
+if TYPE_CHECKING:
+    from gqa_convert.checkpoint.source import Source
+
+MANIFEST = "gqa_convert.json"
+SWEEP_SUMMARY = "gqa_sweep.json"
+FORMAT_VERSION = 1
+_LIBRARIES = ("gqa-convert", "torch", "transformers", "safetensors", "accelerate")
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """A model or a corpus that went into an output."""
+
+    name: str
+    identity: str
+    on_hub: bool
+    commit: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    command: str
+    settings: dict[str, Any]
+    fingerprint: str
+    data: list[Origin]
+    learned: bool  # whether weights were fitted to `data`, or it was only measured on
+    teacher: Origin | None = None
+    training: TrainingSummary | None = None
+    versions: dict[str, str] = field(default_factory=lambda: _versions())  # noqa: PLW0108
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    source: Origin
+    licence: dict[str, str]
+    source_kv_heads: int
+    kv_heads: int
+    cache_bytes_per_token: int
+    steps: list[Step]
+    inherited_data: list[str]  # identities of the corpora that the source had learned from
+    quality: Quality | None = None
+    head_groups: list[list[list[int]]]  # for each layer and new KV head, the source's KV heads
+
+    @property
+    def learned(self) -> bool:
+        return any(step.learned for step in self.steps)
+
+    @property
+    def learned_from(self) -> set[str]:
+        own = {one.identity for step in self.steps if step.learned for one in step.data}
+        return own | set(self.inherited_data)
+
+    def write(self, folder: Path) -> None:
+        write_record(folder / MANIFEST, self)
+
+
+def origin_of(source: "Source") -> Origin:
+    store = source.store
+    return Origin(name=source.name, identity=source.identity, on_hub=bool(store.repo), commit=store.commit)
+
+
+def licence_of(source: "Source") -> dict[str, str]:
+    """The licence fields of the source's model card."""
+    if "README.md" not in source.store.names:
+        return {}
+    import yaml
+
+    with source.store.file("README.md").open(encoding="utf-8-sig", errors="replace") as card:
+        front = re.match(r"\s*---\n(.*?)\n---", card.read(2**20), re.DOTALL)
+    with suppress(yaml.YAMLError, RecursionError):
+        if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):  # noqa: S506
+            return {key: fields[key] for key in _LICENCE_KEYS if isinstance(fields.get(key), str)}
+    return {}
+
+
+def read_manifest(path: Path) -> Manifest:
+    version = read_object(path).get("format_version")
+    if version != FORMAT_VERSION:
+        raise RefusedError(f"{path} has the unknown format {version}.", "Upgrade gqa-convert.")
+    return read_record(path, Manifest)
+
+
+def manifest_of(source: "Source") -> Manifest | None:
+    return read_manifest(source.store.file(MANIFEST)) if MANIFEST in source.store.names else None
+
+
+def write_record(path: Path, record: Any) -> None:
+    """Save a dataclass. NaN and infinity become strings, which strict JSON readers accept."""
+
+    def plain(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+
+    write_object(path, asdict(record, dict_factory=plain))
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(read_object(path))
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise RefusedError(f"{path} is damaged at {place}.", "Restore it or convert again.") from None
+
+
+def _versions() -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {name: version(name) for name in _LIBRARIES}

@@ -1,0 +1,137 @@
+"""`Checkpoint`: a config and a lazy map from tensor names to their contents."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from gqa_convert.errors import GqaError
+
+if TYPE_CHECKING:
+    import torch
+
+Config = dict[str, Any]
+Shape = tuple[int, ...]
+
+# safetensors' name of a type: torch's name, and bytes per element.
+DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "I64": ("int64", 8),
+    "I32": ("int32", 4),
+    "I16": ("int16", 2),
+    "I8": ("int8", 1),
+    "U32": ("uint32", 4),
+    "U8": ("uint8", 1),
+    "BOOL": ("bool", 1),
+}
+DTYPE_BY_TORCH_NAME = {torch_name: name for name, (torch_name, _) in DTYPES.items()}
+FLOATS = ("F32", "F16", "BF16")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    import torch
+
+    return cast("torch.dtype", getattr(torch, DTYPES[name][0]))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor of which only the type and shape are known: its file is not here yet."""
+
+    dtype: str
+    shape: Shape
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * DTYPES[self.dtype][1]
+
+    def load(self) -> torch.Tensor:
+        raise RuntimeError("The weights were read before they were fetched.")
+
+
+@dataclass(frozen=True)
+class Stored(Entry):
+    """A tensor that is a range of bytes in a file."""
+
+    path: Path
+    offset: int
+
+    def load(self) -> torch.Tensor:
+        import torch
+
+        # Read, not mapped: mapped pages stay resident, and an edit would show in later reads.
+        raw = torch.empty(self.nbytes, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(raw.numpy().data) != self.nbytes:
+                raise self.cut_short()
+        return raw.view(torch_dtype(self.dtype)).reshape(self.shape)
+
+    def cut_short(self) -> GqaError:
+        return GqaError(f"{self.path} shrank while it was read.", "Restore it and run again.")
+
+
+@dataclass(frozen=True)
+class Computed(Entry):
+    """A tensor made on demand. It may be wider than `dtype`: the writer rounds it, once."""
+
+    make: Callable[[], torch.Tensor]
+
+    def load(self) -> torch.Tensor:
+        return self.make()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    tensors: Mapping[str, Entry]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.tensors.values())
+
+    @property
+    def parameters(self) -> int:
+        return sum(entry.numel for entry in self.tensors.values())
+
+    @property
+    def dtype(self) -> str:
+        """The type of most weights; the config's word for it when no tensor is known."""
+        counts: Counter[str] = Counter()
+        for entry in self.tensors.values():
+            if entry.dtype in FLOATS:
+                counts[entry.dtype] += entry.numel
+        if counts:
+            return counts.most_common(1)[0][0]
+        named = self.config.get("dtype") or self.config.get("torch_dtype")
+        return DTYPE_BY_TORCH_NAME.get(str(named), "F32")
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that keeps each layer's tensors together, and layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def rounded(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    """`tensor` in its stored type. A NaN or an overflow is reported instead of saved."""
+    result = tensor.detach().to("cpu", torch_dtype(dtype)).contiguous()
+    if dtype in FLOATS and result.numel() and not all(map(math.isfinite, result.aminmax())):
+        raise GqaError(
+            f"The new {name} is not finite in {DTYPES[dtype][0]}.",
+            "Check the source's weights with `gqa-convert verify`.",
+        )
+    return result

@@ -1,0 +1,1 @@
+"""The command line: flags in, text out, and no logic of its own."""

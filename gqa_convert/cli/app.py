@@ -1,0 +1,112 @@
+"""Typer commands, made from the settings classes so that each flag is defined once."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, fields
+from inspect import Parameter, Signature
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+import gqa_convert
+from gqa_convert.api import COMMANDS, Command
+from gqa_convert.errors import RefusedError
+from gqa_convert.recipe import flag, parse_count
+
+# Plain help keeps rich's import out of `--help`.
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gqa-convert {gqa_convert.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turn a multi-head-attention checkpoint into a grouped-query one.
+
+    Counts accept 250k and 5M. Exit status: 0 done, 1 failed, 2 refused, 3 a gate failed,
+    130 interrupted.
+    """
+
+
+def _is_count(item: Field[Any]) -> bool:
+    return int in (item.type, *get_args(item.type))
+
+
+def _parameter(item: Field[Any]) -> Parameter:
+    kind: Any = str
+    text, default, origin = item.metadata["help"], item.default, get_origin(item.type)
+    metavar = "N" if _is_count(item) else "TEXT"
+    if item.type is bool:
+        kind = bool
+    elif origin is Sequence:
+        kind, default = list[str], None
+    elif origin is Literal:
+        metavar = "|".join(get_args(item.type))
+    elif float in get_args(item.type):
+        kind, metavar = float, "X"
+    shown = kind is not bool and default not in (None, MISSING)
+    info = (
+        typer.Option(flag(item.name), help=text, metavar=None if kind is bool else metavar, show_default=shown)
+        if item.kw_only
+        else typer.Argument(help=text, metavar=item.name.upper())
+    )
+    default = Parameter.empty if default is MISSING else default
+    return Parameter(item.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def _parsed(item: Field[Any], value: Any) -> Any:
+    if not _is_count(item):
+        return value
+    try:
+        if get_origin(item.type) is Sequence:
+            return [parse_count(part.strip()) for one in value for part in one.split(",")]
+        return parse_count(value)
+    except ValueError as error:
+        raise RefusedError(f"{flag(item.name)}: {error}.", "Correct it.") from None
+
+
+def _switch(name: str, option: str, text: str) -> Parameter:
+    annotation = Annotated[bool, typer.Option(option, help=text)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=annotation)
+
+
+def _handler(command: Command) -> Callable[..., None]:
+    # A command's own fields come last in its class but matter most in its help.
+    classes = [vars(kind).get("__annotations__", {}) for kind in command.settings.__mro__]
+    order = [name for names in classes for name in names]
+    items = sorted(fields(command.settings), key=lambda item: order.index(item.name))
+
+    def handle(as_json: bool, debug: bool, **given: Any) -> None:
+        from gqa_convert.cli.outcome import execute
+
+        def job() -> Any:
+            used = [item for item in items if given[item.name] is not None]
+            return command.call(**{item.name: _parsed(item, given[item.name]) for item in used})
+
+        raise typer.Exit(execute(job, as_json, debug))
+
+    switches = [
+        _switch("as_json", "--json", "Print one JSON object."),
+        _switch("debug", "--debug", "Show the traceback of an error."),
+    ]
+    vars(handle)["__signature__"] = Signature([*map(_parameter, items), *switches])
+    handle.__annotations__ = {}
+    return handle
+
+
+for _name, _command in COMMANDS.items():
+    app.command(_name, help=_command.call.__doc__)(_handler(_command))
+
+
+def main() -> None:
+    # torch then asks for huge pages, which makes its many large CPU allocations much cheaper.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    app(prog_name="gqa-convert")

@@ -1,0 +1,64 @@
+"""Runs a job and turns how it ended into output and an exit status."""
+
+import errno
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+
+from gqa_convert.cli import screen
+from gqa_convert.errors import GqaError, first_line
+from gqa_convert.progress import listening
+from gqa_convert.results import Result
+
+
+class _InterruptedError(GqaError):
+    exit_status = 130
+
+
+def execute(job: Callable[[], Result], as_json: bool, debug: bool) -> int:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    error = None
+    try:
+        # Libraries print too, and stdout belongs to the result.
+        with redirect_stdout(sys.stderr), listening(screen.listener()):
+            result: Result | None = job()
+    except (Exception, KeyboardInterrupt) as raised:
+        if debug:
+            traceback.print_exc()
+        error = _explained(raised)
+        result = error.result
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+    # Under a launcher every process ends here, and one result is enough.
+    if os.environ.get("RANK", "0") == "0":
+        if as_json:
+            failure = {"error": error.cause, "next_step": error.next_step} if error else {}
+            print(json.dumps((result.to_json() if result else {}) | failure, indent=2))
+        elif result is not None:
+            screen.show(result)
+    if error is not None:
+        screen.say(f"Error: {error.cause}\n{error.next_step}")
+    return error.exit_status if error else 0
+
+
+def _explained(error: BaseException) -> GqaError:
+    again = "run the same command to continue"
+    if isinstance(error, GqaError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return _InterruptedError("Interrupted.", f"Nothing is lost: {again}.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return GqaError("The disk is full.", f"Free some space, then {again}.")
+    if isinstance(error, OSError) and error.filename:
+        return GqaError(f"{error.filename}: {error.strerror}.", "Check that path and its permissions.")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return GqaError("The device ran out of memory.", "Lower --context, or use a larger device.")
+    cause = f"Unexpected {type(error).__name__}: {first_line(error)}."
+    return GqaError(cause, "Add --debug to see where, and report it.")

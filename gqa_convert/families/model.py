@@ -1,0 +1,101 @@
+"""`Model`: a source seen as a plain text decoder of a known family."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gqa_convert.checkpoint.companions import copy_companions, pin_tokenizer_class
+from gqa_convert.checkpoint.documents import atomically
+from gqa_convert.checkpoint.source import Source
+from gqa_convert.checkpoint.tensors import Checkpoint, Stored
+from gqa_convert.checkpoint.writer import write_checkpoint
+from gqa_convert.errors import RefusedError
+from gqa_convert.families.agreement import require_agreement, require_unquantised
+from gqa_convert.families.layout import CUSTOM_MODULE, Layout, resolve
+from gqa_convert.families.nested import text_model, with_text_model
+from gqa_convert.families.record import RESTORE_CONFIG, Family
+from gqa_convert.families.reexpress import REEXPRESSIONS
+from gqa_convert.families.table import FAMILIES, GROUPED_BIGCODE
+
+# The first would run the source's own code, which expects the old heads. The second names a
+# weight file that the output does not have.
+_DROPPED_KEYS = ("auto_map", "transformers_weights")
+_OTHER_HEADS = ("Classification", "QuestionAnswering")
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    checkpoint: Checkpoint  # text only, re-expressed, under the family's usual names
+    layout: Layout
+
+    @property
+    def source_type(self) -> str:
+        return str(self.source.config["model_type"])
+
+    @property
+    def as_saved(self) -> Checkpoint:
+        """The text model in its own class: what a comparison with the source should run."""
+        return self.source.checkpoint if self.source_type in REEXPRESSIONS else self.checkpoint
+
+    def fetched(self) -> "Model":
+        return open_model(self.source.fetched())
+
+    def whole(self, text: Checkpoint) -> Checkpoint:
+        """What is saved for `text`, a changed copy of this model's checkpoint."""
+        whole = with_text_model(self.source.checkpoint, text)
+        dropped = _DROPPED_KEYS[text.config["model_type"] == GROUPED_BIGCODE :]
+        config = {key: value for key, value in whole.config.items() if key not in dropped}
+        return Checkpoint(config, whole.tensors)
+
+    def save(self, text: Checkpoint, folder: Path, max_shard_size: int) -> None:
+        write_checkpoint(self.whole(text), folder, max_shard_size)
+        copy_companions(self.source.with_companions(), self.source.store.names, folder)
+        if self.source_type in REEXPRESSIONS:
+            pin_tokenizer_class(folder, REEXPRESSIONS[self.source_type].tokenizer_class)
+        if text.config["model_type"] == GROUPED_BIGCODE:
+            code = Path(__file__).with_name(f"{CUSTOM_MODULE}.py")
+            with atomically(folder / code.name) as scratch:
+                scratch.write_bytes(code.read_bytes())
+
+
+def open_model(source: Source) -> Model:
+    checkpoint = text_model(source.checkpoint)
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str):
+        raise RefusedError("config.json names no model_type.", RESTORE_CONFIG)
+    require_unquantised(checkpoint.tensors)
+    if model_type in REEXPRESSIONS:
+        checkpoint = REEXPRESSIONS[model_type].apply(checkpoint)
+    family = FAMILIES.get(checkpoint.config["model_type"])
+    if family is None:
+        from gqa_convert.families.unlisted import examine
+
+        family = examine(checkpoint.config)
+    if any(head in str(source.config.get("architectures")) for head in _OTHER_HEADS):
+        raise RefusedError(
+            f"{source.name} does not generate text, so it has no cache to shrink.",
+            "Convert a causal language model.",
+        )
+    checkpoint = _usual_names(checkpoint, family)
+    layout = resolve(family, checkpoint)
+    if checkpoint.tensors:
+        require_agreement(checkpoint, layout)
+    return Model(source, checkpoint, layout)
+
+
+def _usual_names(checkpoint: Checkpoint, family: Family) -> Checkpoint:
+    """Add the prefix that a bare model was saved without; keep tied weights once."""
+    base = family.blocks.partition(".")[0] + "."
+    tensors = dict(checkpoint.tensors)
+    if not any(name.startswith(base) for name in tensors):
+        tensors = {
+            name if name.startswith("lm_head.") else base + name: entry
+            for name, entry in tensors.items()
+        }
+    embedding = f"{family.embedding}.weight"
+    if {**family.defaults, **checkpoint.config}.get("tie_word_embeddings"):
+        head = tensors.get("lm_head.weight")
+        twin = isinstance(head, Stored) and head == tensors.get(embedding)
+        if head is not None and (twin or embedding not in tensors):
+            tensors[embedding] = tensors.pop("lm_head.weight")
+    return Checkpoint(checkpoint.config, tensors)

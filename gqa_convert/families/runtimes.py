@@ -1,0 +1,55 @@
+"""What serving engines can do with each family, and the list of families."""
+
+from gqa_convert.families.layout import Layout
+from gqa_convert.families.nested import NESTED
+from gqa_convert.families.reexpress import REEXPRESSIONS
+from gqa_convert.families.table import FAMILIES, GROUPED_BIGCODE
+from gqa_convert.results import Families, FamilyRow
+
+_TENSOR_PARALLEL = (1, 2, 3, 4, 8, 16)
+
+
+def tensor_parallel_sizes(layout: Layout) -> list[int]:
+    """The sizes that vLLM accepts and at which no GPU holds a copy of another's cache."""
+    return [size for size in _TENSOR_PARALLEL if layout.kv_heads % size == 0]
+
+
+def runtime_notes(layout: Layout, source_type: str) -> list[str]:
+    family, notes = layout.family, []
+    if source_type in REEXPRESSIONS:
+        target = GROUPED_BIGCODE if layout.needs_custom_code else family.model_type
+        notes.append(f"{source_type} has no KV-head setting, so the output is a {target} model.")
+    if layout.needs_custom_code:
+        return [*notes, "It loads only in transformers, and only with trust_remote_code=True."]
+    beyond = (
+        "it refuses a larger size for this family"
+        if family.norm == "flat"
+        else "a multiple of them also runs, but saves no more cache per GPU"
+    )
+    notes.append(f"vLLM: use a tensor-parallel size that divides the KV heads; {beyond}.")
+    if family.model_type == "phi":
+        notes.append("vLLM: old releases ignore the KV heads of phi.")
+    return [*notes, f"llama.cpp and {family.model_type}: {family.llama_cpp}."]
+
+
+def list_families() -> Families:
+    limits = {"falcon": "any (old architecture: 1)", "gpt_bigcode": "1; any with --custom-code"}
+    rows = [
+        FamilyRow(model_type=name, becomes=name, kv_heads=limits.get(name, "any"), llama_cpp=one.llama_cpp)
+        for name, one in FAMILIES.items()
+        if name != GROUPED_BIGCODE
+    ]
+    rows += [
+        FamilyRow(model_type=name, becomes=name, kv_heads="any (text model)", llama_cpp="not checked")
+        for name in NESTED
+    ]
+    rows += [
+        FamilyRow(
+            model_type=name,
+            becomes=one.becomes,
+            kv_heads=limits.get(one.becomes, "any"),
+            llama_cpp="as its output type",
+        )
+        for name, one in REEXPRESSIONS.items()
+    ]
+    return Families(families=rows)

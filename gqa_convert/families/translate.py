@@ -1,0 +1,105 @@
+"""Between a layer's tensors, under their own names, and `Attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+from gqa_convert.checkpoint.tensors import Checkpoint, Computed, Entry
+from gqa_convert.families.layout import Layout
+from gqa_convert.heads.attention import Attention
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def unpack(tensors: Mapping[str, Tensor], layout: Layout) -> Attention:
+    """`tensors` are named as inside the attention module. Slots that are absent are skipped."""
+    import torch
+
+    parts: dict[str, Tensor] = {}
+    single: dict[str, list[Tensor]] = {}
+    for name, slot in layout.slots().items():
+        if name not in tensors:
+            continue
+        tensor, part = tensors[name], slot.parts[0]
+        if slot.head is not None:
+            single.setdefault(part, []).append(tensor)
+        elif part == "o_bias" or (part.endswith("gain") and tensor.ndim == 2):
+            parts[part] = tensor
+        else:
+            heads = (tensor.T if part == "o" else tensor).unflatten(0, (-1, layout.head_dim))
+            pieces = _unfuse(heads, layout) if len(slot.parts) > 1 else [heads]
+            parts.update(zip(slot.parts, pieces, strict=True))
+    return Attention(parts | {name: torch.stack(rows) for name, rows in single.items()}, layout.form)
+
+
+def pack(attention: Attention, layout: Layout) -> dict[str, Tensor]:
+    """The inverse of `unpack`, at the attention's own number of KV heads. Differentiable."""
+    layout = layout.with_kv_heads(attention.kv_heads)
+    tensors = {}
+    for name, slot in layout.slots().items():
+        if slot.parts[0] not in attention.parts:
+            continue
+        pieces = [attention[part] for part in slot.parts]
+        tensor = _fuse(pieces, layout) if len(pieces) > 1 else pieces[0]
+        if slot.head is not None:
+            tensor = tensor[slot.head]
+        tensors[name] = tensor.flatten(0, 1).T if slot.parts == ("o",) else tensor.reshape(slot.shape)
+    return tensors
+
+
+def _unfuse(heads: Tensor, layout: Layout) -> list[Tensor]:
+    groups = layout.kv_heads if layout.family.fusion == "grouped" else 1
+    q, kv = layout.heads // groups, layout.kv_heads // groups
+    pieces = heads.unflatten(0, (groups, -1)).tensor_split((q, q + kv), dim=1)
+    return [piece.flatten(0, 1) for piece in pieces]
+
+
+def _fuse(pieces: list[Tensor], layout: Layout) -> Tensor:
+    import torch
+
+    groups = layout.kv_heads if layout.family.fusion == "grouped" else 1
+    return torch.cat([piece.unflatten(0, (groups, -1)) for piece in pieces], dim=1)
+
+
+def read_attention(
+    checkpoint: Checkpoint, layout: Layout, layer: int, kv_only: bool = False
+) -> Attention:
+    tensors = {
+        name: checkpoint.tensors[layout.prefix(layer) + name].load()
+        for name, slot in layout.slots().items()
+        if slot.holds_kv or not kv_only
+    }
+    return unpack(tensors, layout)
+
+
+def regrouped(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    kv_heads: int,
+    merged: Callable[[int], Attention],
+    kv_only: bool = False,
+) -> Checkpoint:
+    """`checkpoint` with `merged(layer)` as each layer's attention, computed when it is read."""
+    target = layout.with_kv_heads(kv_heads)
+
+    @lru_cache(maxsize=1)
+    def packed(layer: int) -> dict[str, Tensor]:
+        return pack(merged(layer), layout)
+
+    def tensor(layer: int, name: str) -> Tensor:
+        return packed(layer)[name]
+
+    tensors: dict[str, Entry] = dict(checkpoint.tensors)
+    old, new = layout.slots(), target.slots()
+    for layer in range(layout.layers):
+        for name, slot in old.items():
+            key = layout.prefix(layer) + name
+            if name not in new:
+                del tensors[key]
+            elif slot.holds_kv or not kv_only:
+                make = partial(tensor, layer, name)
+                tensors[key] = Computed(tensors[key].dtype, new[name].shape, make)
+    return Checkpoint(target.configured(checkpoint.config), tensors)

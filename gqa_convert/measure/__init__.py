@@ -1,0 +1,1 @@
+"""Quality, retrieval, speed and gates."""

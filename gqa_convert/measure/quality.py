@@ -1,0 +1,48 @@
+"""Measures models against one reference, a block at a time."""
+
+from contextlib import ExitStack
+
+import torch
+
+from gqa_convert import progress
+from gqa_convert.checkpoint.tensors import Checkpoint
+from gqa_convert.measure.scores import score
+from gqa_convert.measure.suite import Suite
+from gqa_convert.measure.summary import Sheet, summarise
+from gqa_convert.results import Quality
+from gqa_convert.runner.network import OUTER, Network
+from gqa_convert.runner.passes import final_states
+from gqa_convert.runner.stream import Shelf, Stream
+
+
+class Judge:
+    """Keeps the reference's last hidden states, so its pass runs once for any number of models."""
+
+    def __init__(
+        self, suite: Suite, reference: Checkpoint | None, device: torch.device, shelf: Shelf
+    ) -> None:
+        self._suite = suite
+        self._device = device
+        self._shelf = shelf
+        self._reference = [self._run(reference, "Running the reference")] if reference else []
+
+    def _run(self, checkpoint: Checkpoint, name: str) -> tuple[Network, Stream]:
+        network = Network(checkpoint, self._device)
+        batches = [item.batch for item in self._suite.items]
+        with progress.task(name, self._suite.tokens * len(network.blocks)) as advance:
+            return network, final_states(network, batches, self._shelf, advance)
+
+    def measure(self, checkpoint: Checkpoint) -> Quality:
+        runs, items = [self._run(checkpoint, "Running the model"), *self._reference], self._suite.items
+        with ExitStack() as stack:
+            for network, _ in runs:
+                stack.enter_context(network.holding(OUTER))
+            total = sum(int(item.scored.sum()) for item in items)
+            advance = stack.enter_context(progress.task("Scoring", total))
+            rows = [
+                score(item, [(network, stream[index]) for network, stream in runs], advance)
+                for index, item in enumerate(items)
+            ]
+        runs[0][1].clear()
+        sheets = [Sheet(self._suite, list(column)) for column in zip(*rows, strict=True)]
+        return summarise(sheets[0], sheets[1] if self._reference else None)

@@ -1,0 +1,1 @@
+"""Composes the steps into the commands that write models."""

@@ -1,0 +1,119 @@
+"""From config and headers to a plan. Refusals happen here, before any weight is read."""
+
+from dataclasses import dataclass
+from math import prod
+
+from gqa_convert.checkpoint.tensors import DTYPES, Checkpoint
+from gqa_convert.errors import RefusedError
+from gqa_convert.families.layout import Layout
+from gqa_convert.families.model import Model
+from gqa_convert.recipe import CONTEXT_CAP, SEQ_LEN, Effort, Merging
+
+# Tokens to calibrate on, for a small model and for any other.
+_CALIBRATION: dict[Effort, tuple[int, int]] = {
+    "quick": (8_192, 3_072),
+    "normal": (49_152, 12_288),
+    "thorough": (262_144, 262_144),
+}
+_CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
+_SMALL_MODEL = 500 * 10**6
+_LIBRARY_BYTES = 500 * 2**20
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How a model is measured."""
+
+    context: int
+    seq_len: int
+    windows: int
+
+    @property
+    def held_out(self) -> int:
+        return self.windows * self.seq_len
+
+
+def lengths_for(layout: Layout, context: int | None, seq_len: int | None, windows: int) -> Lengths:
+    for name, value in (("--context", context), ("--seq-len", seq_len)):
+        if value is not None and value > layout.positions:
+            raise RefusedError(
+                f"{name} {value:,} is longer than the model's {layout.positions:,} positions.",
+                "Give a shorter length.",
+            )
+    context = context or seq_len or default_context(layout)
+    return Lengths(context, seq_len or min(SEQ_LEN, context), windows)
+
+
+def default_context(layout: Layout) -> int:
+    return min(layout.positions, CONTEXT_CAP)
+
+
+def check_lengths(layout: Layout, context: int | None, effort: Effort) -> Lengths:
+    """The lengths of the measurement that ends a conversion."""
+    return lengths_for(layout, context, None, _CHECK_WINDOWS[effort])
+
+
+def target_layout(model: Model, kv_heads: int, custom_code: bool) -> Layout:
+    layout = model.layout
+    valid = [n for n in layout.divisors if layout.with_kv_heads(n).expressible]
+    if kv_heads not in valid:
+        why = "does not divide" if kv_heads not in layout.divisors else "cannot be expressed from"
+        raise RefusedError(
+            f"--kv-heads {kv_heads} {why} the {layout.kv_heads} KV heads of {model.source.name}.",
+            f"Use one of {', '.join(map(str, valid))}.",
+        )
+    target = layout.with_kv_heads(kv_heads)
+    if target.needs_custom_code and not custom_code:
+        raise RefusedError(
+            f"No stock class holds a {model.source_type} model with {kv_heads} KV heads.",
+            "Use --kv-heads 1, or add --custom-code for an output that needs trust_remote_code.",
+        )
+    return target
+
+
+def calibration_tokens(model: Model, settings: Merging) -> int:
+    """Depends on the effort and the model's size, never on the machine."""
+    if settings.method != "fit":
+        return 0
+    small, large = _CALIBRATION[settings.effort]
+    return settings.calibration_tokens or (small if parameters(model) < _SMALL_MODEL else large)
+
+
+def parameters(model: Model) -> int:
+    """Counted, or estimated from the config while `.bin` files are still to be fetched."""
+    layout = model.layout
+    return model.checkpoint.parameters or (12 * layout.layers * layout.hidden**2 + _embedding(model))
+
+
+def _embedding(model: Model) -> int:
+    return int(model.checkpoint.config.get("vocab_size") or 32_000) * model.layout.hidden
+
+
+def attention_parameters(layout: Layout) -> int:
+    """Of one layer."""
+    return sum(prod(slot.shape) for slot in layout.slots().values())
+
+
+def element_bytes(checkpoint: Checkpoint) -> int:
+    return DTYPES[checkpoint.dtype][1]
+
+
+def output_bytes(model: Model, target: Layout) -> int:
+    size = element_bytes(model.checkpoint)
+    whole = model.whole(model.checkpoint).nbytes or parameters(model) * size
+    saved = attention_parameters(model.layout) - attention_parameters(target)
+    return whole - saved * target.layers * size + 20 * 10**6  # the tokenizer and its kin
+
+
+def streaming_bytes(model: Model) -> int:
+    """Peak memory of `mean`, `first` and `random`."""
+    return _LIBRARY_BYTES + 4 * attention_parameters(model.layout)
+
+
+def blockwise_bytes(model: Model, itemsize: int, context: int, fitting: bool) -> int:
+    """Peak memory of a job that holds one block, or two models' outer weights."""
+    layout = model.layout
+    block = parameters(model) // layout.layers * itemsize
+    running = block + 24 * context * layout.hidden * itemsize
+    solving = block + 56 * attention_parameters(layout) if fitting else 0
+    return _LIBRARY_BYTES + max(running, solving, 4 * _embedding(model) * itemsize)

@@ -1,0 +1,63 @@
+"""The pieces of a report, and their Markdown. Every string in them is text, never markup."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 1  # columns of words; the rest hold figures
+
+
+Block = str | Table
+
+
+def printable(text: str) -> str:
+    """Control characters, written out so that a terminal does not obey them."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def escaped(text: str) -> str:
+    """Also defuses mentions, references and bare links, which Markdown hosts make active."""
+    text = re.sub(r"[\\`*_\[\]<>|~#$&!{}]|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
+    return re.sub(r"^([-+=]|\d+[.)](?= ))", "&#8203;\\1", text.replace("\n", " ").replace("@", "@&#8203;"))
+
+
+def markdown(blocks: Iterable[Block]) -> str:
+    def row(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    def one(block: Block) -> str:
+        if isinstance(block, str):
+            return escaped(block)
+        rule = ["---" if i < block.labels else "--:" for i in range(len(block.header))]
+        body = [row(map(escaped, cells)) for cells in block.rows]
+        return "\n".join([row(map(escaped, block.header)), row(rule), *body])
+
+    return "\n\n".join(map(one, blocks)) + "\n"
+
+
+def figure(value: float | None, error: float | None = None) -> str:
+    if value is None:
+        return ""
+    if not math.isfinite(value) or abs(value) >= 1e7:
+        return f"{value:.2g}"
+    digits = 0 if abs(value) >= 1000 else 2 if abs(value) >= 1 else 3
+    return f"{value:,.{digits}f}" + (f" ± {error:,.{digits}f}" if error is not None else "")
+
+
+def percent(value: float | None, error: float | None = None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1%}" + (f" ± {error:.1%}" if error is not None else "")
+
+
+def scaled(count: float, unit: str = "B") -> str:
+    """Decimal units: 1 MB is a million bytes."""
+    prefixes = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
+    prefix, scale = next((one for one in prefixes if count >= one[1]), ("", 1))
+    return f"{count / scale:,.{1 if prefix else 0}f} {prefix}{unit}".strip()

@@ -1,0 +1,49 @@
+"""`--report FILE.md`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from gqa_convert.errors import GqaError, RefusedError
+from gqa_convert.recipe import Settings
+from gqa_convert.results import Result
+
+S = TypeVar("S", bound=Settings)
+R = TypeVar("R", bound=Result)
+
+
+def reporting(work: Callable[[S], R], settings: S) -> R:
+    """Do the work and write any report that was asked for, after a failed gate too."""
+    asked = getattr(settings, "report", None)
+    if asked is None:
+        return work(settings)
+    path = Path(asked).expanduser().resolve()
+    _check(path, settings)
+    try:
+        result = work(settings)
+    except GqaError as error:
+        if error.result is not None:
+            _write(path, error.result, error.cause)
+        raise
+    _write(path, result)
+    return result
+
+
+def _check(path: Path, settings: Settings) -> None:
+    if path.suffix.lower() != ".md" or path.is_dir():
+        raise RefusedError(f"--report {path} is not a Markdown file.", "End its name with .md.")
+    named = [getattr(settings, key, None) for key in ("model", "out", "reference", "teacher")]
+    for place in filter(None, [*named, *getattr(settings, "data", ())]):
+        if path.is_relative_to(Path(place).expanduser().resolve()):
+            raise RefusedError(f"--report {path} would change {place}.", "Write it elsewhere.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _write(path: Path, result: Result, *closing: str) -> None:
+    from gqa_convert.checkpoint.documents import atomically
+    from gqa_convert.report.blocks import markdown
+    from gqa_convert.report.describe import describe
+
+    with atomically(path) as scratch:
+        text = "## gqa-convert\n\n" + markdown([*describe(result), *closing])
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,268 @@
+"""What the commands return. `--json` prints these fields under the same names."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Verdict = Literal["close", "degraded", "collapsed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    def to_json(self) -> dict[str, Any]:
+        """Plain data. JSON has no NaN or infinity, so such figures become null."""
+        return {key: _finite(value) for key, value in asdict(self).items()}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(one) for one in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    kv_heads: int
+    cache_bytes_per_token: int
+    cache_bytes_per_layer: int
+    cache_bytes: int
+    cache_bytes_8bit: int
+    parameters_saved: int
+    tensor_parallel: list[int]
+    needs_custom_code: bool
+    recommended: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection(Result):
+    model: str
+    model_type: str
+    output_type: str
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    parameters: int | None  # unknown for `.bin` files
+    context: int
+    batch: int
+    cache_dtype: str
+    choices: list[Choice]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstWindow:
+    index: int
+    perplexity: float
+    kl: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needle:
+    length: int
+    depth: float
+    found: bool
+    reference_found: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionKL:
+    start: int
+    end: int
+    kl: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """Figures that need a reference are None without one."""
+
+    text: str
+    sampled: bool
+    windows: int
+    seq_len: int
+    context: int
+    tokens_run: int
+    perplexity: float
+    perplexity_se: float | None
+    long_perplexity: float | None  # in one window of `context` tokens, if that is longer
+    copy_accuracy: float
+    needle_accuracy: float | None
+    needles: list[Needle]
+    worst_window: WorstWindow
+    reference_perplexity: float | None = None
+    reference_perplexity_se: float | None = None
+    reference_long_perplexity: float | None = None
+    reference_copy_accuracy: float | None = None
+    reference_needle_accuracy: float | None = None
+    perplexity_ratio: float | None = None  # the higher of the windows' and the long window's
+    kl: float | None = None
+    kl_se: float | None = None
+    kl_by_position: list[PositionKL] | None = None
+    top1_agreement: float | None = None
+    top1_agreement_se: float | None = None
+    reply_end_agreement: float | None = None
+    retrieval: float | None = None
+    probes_left_out: list[str] | None = None
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    name: str
+    limit: float
+    value: float | None
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    prompt: str
+    continuation: str
+    reference_continuation: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Quality, Result):
+    model: str
+    reference: str | None
+    gates: list[Gate]
+    samples: list[Sample]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification(Result):
+    model: str
+    ok: bool
+    kv_heads: int
+    checks: list[Check]
+    reference: str | None = None
+    layer_errors: list[float] | None = None
+    tolerance: float | None = None
+    first_different_layer: int | None = None
+    logit_error: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    model: str
+    kv_heads: int
+    context: int
+    batch: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    weight_bytes: int
+    cache_bytes: int
+    peak_memory_bytes: int
+    copies_kv: bool
+    speedup: float | None = None
+    predicted_speedup: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(Result):
+    device: str
+    timings: list[Timing]
+    reference_timings: list[Timing]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publication(Result):
+    repo: str
+    url: str | None
+    private: bool
+    files: list[str]
+    deleted: list[str]
+    dry_run: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSummary:
+    tokens: int
+    steps: int
+    best_step: int  # 0 when no trained state beat the input
+    loss: str
+    held_out_before: float
+    held_out_after: float
+    data_repeats: float
+    stopped_early: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    download_bytes: int
+    disk_bytes: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Result):
+    """The result of `convert`, `uptrain` and `run`."""
+
+    model: str
+    out: str
+    method: str | None
+    output_type: str
+    heads: int
+    source_kv_heads: int
+    kv_heads: int
+    source_cache_bytes_per_token: int
+    cache_bytes_per_token: int
+    calibration_tokens: int | None
+    needs: Needs
+    dry_run: bool
+    notes: list[str]
+    gates: list[Gate]
+    seconds: float = 0.0
+    quality: Quality | None = None
+    training: TrainingSummary | None = None
+    publication: Publication | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepPoint:
+    kv_heads: int
+    cache_bytes_per_token: int
+    decode_tokens_per_second: float | None  # None when the whole model does not fit in memory
+    quality: Quality
+    gates: list[Gate]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepResult(Result):
+    model: str
+    out: str
+    method: str
+    kv_heads: list[int]
+    source_kv_heads: int
+    source_cache_bytes_per_token: int
+    source_decode_tokens_per_second: float | None = None
+    needs: Needs
+    dry_run: bool
+    points: list[SweepPoint]
+    recommended: int | None = None
+    reason: str = ""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilyRow:
+    model_type: str
+    becomes: str
+    kv_heads: str
+    llama_cpp: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Families(Result):
+    families: list[FamilyRow]

@@ -1,0 +1,1 @@
+"""Runs a `Checkpoint` through transformers' own modules: block by block, or whole."""

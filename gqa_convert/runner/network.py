@@ -1,0 +1,212 @@
+"""`Network`: transformers' model for a `Checkpoint`, with only the needed weights in memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate import dispatch_model, infer_auto_device_map, init_empty_weights
+from accelerate.utils import get_balanced_memory
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+
+from gqa_convert.checkpoint.tensors import Checkpoint, Entry, torch_dtype
+from gqa_convert.errors import RefusedError
+from gqa_convert.families.calls import Call, EnoughError, main_output, replaced
+from gqa_convert.families.record import RESTORE_CONFIG
+from gqa_convert.families.stock import build, find_blocks, quiet
+from gqa_convert.runner.hardware import compute_dtype, free_memory, gpus
+
+OUTER = -1  # the piece that is not a block: embeddings, final norm and head
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """Read when transformers slices it, as it does a safetensors handle."""
+
+    entry: Entry
+
+    def __getitem__(self, _: object) -> Tensor:
+        # Rounded as the writer would, so that what runs is what gets saved.
+        return self.entry.load().to(torch_dtype(self.entry.dtype)).contiguous()
+
+
+class Network:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.device = device
+        self.dtype = dtype or compute_dtype(checkpoint.dtype, device)
+        with init_empty_weights(include_buffers=False):
+            self.module = build(checkpoint.config, self.dtype)
+        self.path, self.blocks = find_blocks(self.module)
+        self._conversions = get_model_conversion_mapping(self.module)
+        self._saved: dict[int, list[str]] = defaultdict(list)
+        self._own: dict[int, list[str]] = defaultdict(list)
+        state = self.module.state_dict()
+        for name in state:
+            self._own[self._piece(name)].append(name)
+        # From a saved name to the module's. They differ for experts, which are stacked.
+        self.names: dict[str, str] = {}
+        renamings = [one for one in self._conversions if isinstance(one, loading.WeightRenaming)]
+        converters = [one for one in self._conversions if isinstance(one, loading.WeightConverter)]
+        prefix = self.module.base_model_prefix
+        for name in checkpoint.tensors:
+            own = loading.rename_source_key(name, renamings, converters, prefix, state)[0]
+            own = own if own in state else name
+            if own in state:
+                self.names[name] = own
+                self._saved[self._piece(own)].append(name)
+
+    def _piece(self, name: str) -> int:
+        inside = name.startswith(f"{self.path}.")
+        return int(name.removeprefix(f"{self.path}.").partition(".")[0]) if inside else OUTER
+
+    def load(self, piece: int, device: torch.device | None = None) -> None:
+        device = device or self.device
+        state = {name: _Lazy(self.checkpoint.tensors[name]) for name in self._saved[piece]}
+        settings = LoadStateDictConfig(
+            device_map={"": device}, dtype=self.dtype, weight_mapping=self._conversions
+        )
+        with quiet():
+            loading.convert_and_load_state_dict_in_model(self.module, state, settings)
+        if piece == OUTER:
+            self._tie()
+        for name in self._own[piece]:
+            owner, _, leaf = name.rpartition(".")
+            tensor = getattr(self.module.get_submodule(owner), leaf)
+            if tensor.is_meta:
+                raise RefusedError(f"{name} is missing or has the wrong shape.", RESTORE_CONFIG)
+            tensor.requires_grad_(False)
+        for name, buffer in list(self.module.named_buffers()) if device.type != "cpu" else ():
+            if self._piece(name) == piece:
+                owner, _, leaf = name.rpartition(".")
+                setattr(self.module.get_submodule(owner), leaf, buffer.to(device))
+
+    def _tie(self) -> None:
+        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        if not self.module.config.tie_word_embeddings:
+            return
+        if embedding.weight.is_meta:
+            embedding.weight = head.weight
+        elif head.weight.is_meta or torch.equal(head.weight, embedding.weight):
+            head.weight = embedding.weight
+
+    def release(self, piece: int) -> None:
+        for name in self._own[piece]:
+            owner, _, leaf = name.rpartition(".")
+            module = self.module.get_submodule(owner)
+            if isinstance(weight := getattr(module, leaf), nn.Parameter):
+                setattr(module, leaf, nn.Parameter(weight.to("meta"), requires_grad=False))
+
+    @contextmanager
+    def holding(self, piece: int) -> Iterator[None]:
+        try:
+            self.load(piece)
+            yield
+        finally:
+            self.release(piece)
+
+    def placement(self, share: float = 0.8) -> dict[int, torch.device]:
+        """A device for each piece, with the weights in at most `share` of each GPU's memory."""
+        pieces = range(OUTER, len(self.blocks))
+        needed = self.checkpoint.parameters * self.dtype.itemsize
+        if len(gpus(self.device)) < 2 or needed < share * free_memory(self.device):
+            return dict.fromkeys(pieces, self.device)
+        room = {i: int(share * free_memory(torch.device("cuda", i))) for i in gpus(self.device)}
+        # The outer weights are tied to each other, so they all stay on the first GPU.
+        room[0] -= sum(self.checkpoint.tensors[name].numel for name in self._saved[OUTER]) * self.dtype.itemsize
+        whole = [type(self.blocks[0]).__name__]
+        room = get_balanced_memory(self.blocks, room, no_split_module_classes=whole)
+        found = infer_auto_device_map(self.blocks, room, whole, clean_result=False)
+        if not all(isinstance(index, int) for index in found.values()):
+            raise RefusedError("The model does not fit on these GPUs.", "Use more or larger ones.")
+        blocks = {int(name): torch.device("cuda", index) for name, index in found.items()}
+        return {OUTER: torch.device("cuda", 0), **blocks}
+
+    def dispatch(self, placement: dict[int, torch.device]) -> None:
+        """Have accelerate move activations between the GPUs of loaded pieces."""
+        if len(set(placement.values())) == 1:
+            return
+        device_map = {f"{self.path}.{i}": placement[i].index for i in range(len(self.blocks))}
+        for name, _ in (*self.module.named_parameters(remove_duplicate=False), *self.module.named_buffers()):
+            if self._piece(name) == OUTER:
+                device_map[name.rpartition(".")[0]] = placement[OUTER].index
+        dispatch_model(self.module, device_map)
+
+    def whole(self) -> Any:
+        """The module with all its weights."""
+        placement = self.placement()
+        for piece, device in placement.items():
+            self.load(piece, device)
+        self.dispatch(placement)
+        return self.module
+
+    def inputs(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": tokens.to(self.device, torch.long), "use_cache": False}
+        if positions is not None:
+            # Without a mask, a jump in the positions would be read as a new packed sequence.
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            inputs["position_ids"] = positions.to(self.device)
+        return inputs
+
+    def enter(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, list[Call]]:
+        """The first block's input, and every block's other arguments. Needs the outer piece."""
+        seen: list[tuple[Tensor, Call]] = []
+
+        def record(hidden: Tensor, call: Call) -> Tensor:
+            seen.append((hidden, call))
+            if len(seen) == len(self.blocks):
+                raise EnoughError
+            return hidden
+
+        with suppress(EnoughError), self._bypassed(record):
+            self.module(**self.inputs(tokens, positions))
+        return seen[0][0], [call for _, call in seen]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From (N, D) outputs of the last block, with the model's own norm, scale and cap."""
+        rows = hidden.to(self.device)[:, None]
+        return self._finish(rows, (rows, None) if self._blocks_return_tuples else rows)
+
+    def _finish(self, rows: Tensor, block_output: Any) -> Tensor:
+        width = self.module.get_input_embeddings().embedding_dim
+        with self._bypassed(lambda *_: block_output):
+            blank = rows.new_zeros(len(rows), 1, width)
+            logits: Tensor = self.module(inputs_embeds=blank, use_cache=False).logits[:, 0]
+        return logits
+
+    @cached_property
+    def _blocks_return_tuples(self) -> bool:
+        """True of a few older classes. Any other fails when its final norm is given a tuple."""
+        row = torch.zeros(1, 1, self.module.config.hidden_size, dtype=self.dtype, device=self.device)
+        try:
+            self._finish(row, (row, None))
+        except (AttributeError, TypeError):
+            return False
+        return True
+
+    def final_hidden(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
+        """The last block's output, from a whole model."""
+        found: list[Tensor] = []
+
+        def stop(_module: nn.Module, _args: object, output: Any) -> None:
+            found.append(main_output(output))
+            raise EnoughError
+
+        with suppress(EnoughError), self.blocks[-1].register_forward_hook(stop):
+            self.module(**self.inputs(tokens, positions))
+        return found.pop()
+
+    @contextmanager
+    def _bypassed(self, answer: Callable[[Tensor, Call], Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.enter_context(replaced(block, answer))
+            yield

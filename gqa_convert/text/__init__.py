@@ -1,0 +1,1 @@
+"""Corpora, samples and the windows cut from them."""

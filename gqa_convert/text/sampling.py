@@ -1,0 +1,109 @@
+"""Text sampled from a model itself: seeded, and cached by model and settings."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from gqa_convert import progress
+from gqa_convert.checkpoint.cache import cache_folder
+from gqa_convert.checkpoint.documents import atomically, digest
+from gqa_convert.families.model import Model
+from gqa_convert.runner.decoding import continue_prompts
+from gqa_convert.runner.hardware import compute_dtype, free_memory, require_memory
+from gqa_convert.runner.network import Network
+from gqa_convert.text import starts
+from gqa_convert.text.tokens import Tokens
+
+# Decoding is bound by reading the cache, so many short rows cost less than a few long ones.
+ROW = 128
+_MOST_ROWS = {"cpu": 160, "cuda": 1024}
+_FEWEST_ROWS = 8
+_CHAT_EVERY = 3
+
+
+class Samples:
+    """Two separate sets of rows: `head` is held out, `body` is learned from."""
+
+    def __init__(self, model: Model, tokens: Tokens, seed: int, device: torch.device) -> None:
+        self._model = model
+        self._tokens = tokens
+        self._seed = seed
+        self._device = device
+        self._length = min(ROW, model.layout.positions)
+        key = digest(model.source.stamp, seed, self._length, starts.PLAIN, starts.QUESTIONS)
+        self._file = cache_folder() / "samples" / f"{key}.safetensors"
+        self._rows = dict.fromkeys(("head", "body"), torch.empty(0, self._length, dtype=torch.int32))
+        with suppress(OSError, SafetensorError):
+            self._rows |= {name: rows.clone() for name, rows in load_file(self._file).items()}
+        self._itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
+
+    def _missing(self, **counts: int) -> list[tuple[str, int]]:
+        return [
+            (part, index)
+            for part, count in counts.items()
+            for index in range(len(self._rows[part]), -(-count // self._length))
+        ]
+
+    def _row_bytes(self) -> int:
+        logits = 16 * int(self._model.checkpoint.config.get("vocab_size", 2**17))
+        return self._model.layout.cache_bytes_per_token(self._itemsize) * self._length + logits
+
+    def memory_needed(self, head: int, body: int) -> int:
+        """Refuses if these counts of tokens call for sampling and the model does not fit."""
+        if not self._missing(head=head, body=body):
+            return 0
+        needed = self._model.checkpoint.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
+        remedy = "Give text with --data, which needs only one layer at a time."
+        require_memory(needed, self._device, "Sampling text from the model", remedy, spread=True)
+        return needed
+
+    def prepare(self, head: int, body: int) -> None:
+        """Make sure of this many tokens of each part, loading the model at most once."""
+        missing = self._missing(head=head, body=body)
+        if not missing:
+            return
+        self.memory_needed(head, body)
+        module = Network(self._model.fetched().checkpoint, self._device).whole()
+        room = free_memory(self._device) // 2 // self._row_bytes()
+        batches = -(-len(missing) // max(min(room, _MOST_ROWS[self._device.type]), 1))
+        size = -(-len(missing) // batches)
+        with progress.task("Sampling text", len(missing) * self._length) as advance:
+            for start in range(0, len(missing), size):
+                wanted = missing[start : start + size]
+                prompts = [self._prompt(*one) for one in wanted]
+                rows = continue_prompts(module, prompts, self._length, self._chooser(wanted), advance)
+                for part, known in self._rows.items():
+                    new = rows[torch.tensor([name == part for name, _ in wanted])]
+                    self._rows[part] = torch.cat([known, new.int()])
+                # A cache that cannot be written only costs time.
+                with suppress(OSError, SafetensorError), atomically(self._file) as scratch:
+                    save_file(self._rows, scratch)
+
+    def take(self, part: str, count: int) -> Tensor:
+        self.prepare(**{"head": 0, "body": 0, part: count})
+        return self._rows[part].flatten()[:count]
+
+    def _prompt(self, part: str, index: int) -> list[int]:
+        chat = self._tokens.chats and index % _CHAT_EVERY == 1
+        choices = list(starts.QUESTIONS if chat else starts.PLAIN)
+        random.Random(f"{self._seed} {part}").shuffle(choices)
+        if chat:
+            return self._tokens.question(choices[index // _CHAT_EVERY % len(choices)])
+        return self._tokens.opening(choices[index % len(choices)])
+
+    def _chooser(self, wanted: list[tuple[str, int]]) -> Callable[[Tensor, int], Tensor]:
+        # Each row has its own draws, so it does not depend on the rows sampled beside it.
+        sources = [random.Random(f"{self._seed} {part} {index}") for part, index in wanted]
+        draws = torch.tensor([[one.random() for _ in range(self._length)] for one in sources])
+
+        def choose(logits: Tensor, position: int) -> Tensor:
+            total = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
+            point = draws[:, position, None].to(total.device) * total[:, -1:]
+            return torch.searchsorted(total, point)[:, 0].clamp_max(total.shape[1] - 1)
+
+        return choose

@@ -1,0 +1,120 @@
+"""Documents from the rows of tables and Hub data sets."""
+
+import glob
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.packaged_modules.csv.csv import Csv
+from datasets.packaged_modules.json.json import Json
+from datasets.packaged_modules.parquet.parquet import Parquet
+
+from gqa_convert.errors import RefusedError, first_line
+from gqa_convert.text.data import Document, not_utf8, table_kind
+
+_USUAL = ("messages", "conversations", "conversation", "text", "content", "document", "body", "code")
+_ROLES = {"human": "user", "gpt": "assistant"}
+_ROWS_TO_JUDGE = 100
+_PROSE_LENGTH = 40
+
+Row = Mapping[str, Any]
+
+
+def documents(source: Path | str, column: str | None) -> Iterator[Document]:
+    """`source` is a table file, or a Hub data set as OWNER/NAME[:CONFIG[:SPLIT]]."""
+    rows = _rows(source)
+    first = list(itertools.islice(rows, _ROWS_TO_JUDGE))
+    if not first:
+        return
+    name = _text_column(first, column, source)
+    for number, row in enumerate(itertools.chain(first, rows), start=1):
+        value = row.get(name)
+        if conversation := _conversation(value):
+            yield conversation
+        elif isinstance(value, str) and value.strip():
+            yield (value.replace("\r\n", "\n"),)
+        elif value and isinstance(value, list | dict):
+            raise RefusedError(
+                f"Row {number} of {source} holds neither text nor a conversation in {name}.",
+                "Give text, or a list of objects with a role and a content.",
+            )
+
+
+def _rows(source: Path | str) -> Iterator[Row]:
+    level = datasets.logging.get_verbosity()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    try:
+        for row in _file(source) if isinstance(source, Path) else _hub(source):
+            if any(value not in (None, "") for value in row.values()):
+                yield row
+    except UnicodeError:
+        raise not_utf8(source) from None
+    except Exception as error:  # pandas, Arrow and the Hub each have their own
+        hint = "file and its format" if isinstance(source, Path) else "path, or the name, config and split"
+        raise RefusedError(
+            f"--data {source} cannot be read: {first_line(error)}.", f"Check the {hint}."
+        ) from error
+    finally:
+        datasets.logging.set_verbosity(level)
+
+
+def _file(path: Path) -> Any:
+    kind, options = table_kind(path), dict[str, Any]()
+    if kind == "csv":
+        with path.open(encoding="utf-8-sig", errors="replace") as stream:
+            header = next((line for line in stream if line.strip()), "")
+        separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
+        # Cells stay as typed, and a row with too many is an error instead of a shifted index.
+        options = {"sep": separator, "na_filter": False}
+    builder = {"csv": Csv, "json": Json, "parquet": Parquet}[str(kind)]
+    # Not load_dataset, which reports each use to the Hub even for a local file.
+    return builder(data_files=glob.escape(str(path.absolute())), **options).as_streaming_dataset("train")
+
+
+def _hub(name: str) -> Any:
+    repo, config, split = (*name.split(":", 2), "", "")[:3]
+    return datasets.load_dataset(repo, config or None, split=split or "train", streaming=True)
+
+
+def _conversation(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, str) and value.startswith("[{"):  # how a CSV cell holds one
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
+        return None
+    if all({"from", "value"} <= one.keys() for one in value):
+        return [{"role": _ROLES.get(one["from"], one["from"]), "content": one["value"]} for one in value]
+    if not all("role" in one for one in value):
+        return None
+    # Arrow gives every message every key, and templates test for a key's presence.
+    return [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in value]
+
+
+def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    sizes = {
+        name: sum(len(str(row[name])) for row in rows if _is_text(row.get(name))) / len(rows)
+        for name in names
+    }
+    candidates = [name for name in names if sizes[name]]
+    if asked is not None:
+        found = [name for name in candidates if name.strip().lower() == asked.lower()]
+        found = [asked] if asked in found else found
+        cause = f"{source} has no text column {asked}"
+    else:
+        usual = [name for word in _USUAL for name in candidates if name.strip().lower() == word]
+        long = [name for name in candidates if sizes[name] >= _PROSE_LENGTH]
+        found = usual[:1] or long or candidates
+        cause = f"{source} has no obvious text column"
+    if len(found) != 1:
+        listed = ", ".join(name[:40] for name in (candidates or names)[:20])
+        raise RefusedError(f"{cause}; it has {listed}.", "Name one with --text-column.")
+    return found[0]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or _conversation(value) is not None
