@@ -48,6 +48,14 @@ def default_context(layout: Layout) -> int:
     return min(layout.positions, CONTEXT_CAP)
 
 
+def reach(model: Model, context: int) -> int:
+    """How far apart two tokens of a short window may be placed."""
+    config = model.checkpoint.config
+    # A sliding window counts tokens, not positions, so it would not hide a larger distance.
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    return min(context, window) if isinstance(window, int) else context
+
+
 def check_lengths(layout: Layout, context: int | None, effort: Effort) -> Lengths:
     """The lengths of the measurement that ends a conversion."""
     return lengths_for(layout, context, None, _CHECK_WINDOWS[effort])

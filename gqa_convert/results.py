@@ -191,7 +191,7 @@ class TrainingSummary:
     tokens: int
     steps: int
     best_step: int  # 0 when no trained state beat the input
-    loss: str
+    measure: Literal["KL", "loss"]  # held-out loss stands in where there is no teacher
     held_out_before: float
     held_out_after: float
     data_repeats: float

@@ -95,6 +95,12 @@ class Computed(Entry):
         return self.make()
 
 
+def held(tensor: torch.Tensor, dtype: str | None = None) -> Computed:
+    """The entry of a tensor that is in memory, to be stored in `dtype` or as it is."""
+    own = DTYPE_BY_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
+    return Computed(dtype or own, tuple(tensor.shape), lambda: tensor)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config

@@ -60,17 +60,17 @@ def build_suite(
     """`long_scored` caps the held-out text in the long window; unscored text fills the rest."""
     tokens, generator = supply.tokens, torch.Generator().manual_seed(seed)
     context, seq_len = lengths.context, lengths.seq_len
-    text = tokens.started(supply.head_windows(lengths.windows, seq_len))
+    text = tokens.palette.started(supply.head_windows(lengths.windows, seq_len))
     items = [_item("windows", part, 1) for part in text.split(max(_BATCH_TOKENS // seq_len, 1))]
 
     haystack, held_out = _haystack(supply, context, min(long_scored, context))
     scored, questions = _plant_needles(haystack, held_out, tokens, generator)
     if context <= seq_len:
         held_out[:] = False
-    items.append(Item("long", Batch(tokens.started(haystack[None])), (scored | held_out)[None]))
+    items.append(Item("long", Batch(tokens.palette.started(haystack[None])), (scored | held_out)[None]))
 
     span = min(_COPY_LENGTH, context // 2)
-    copies = tokens.random((_COPY_SPANS, span), generator).repeat(1, 2)
+    copies = tokens.palette.random((_COPY_SPANS, span), generator).repeat(1, 2)
     if tokens.bos is not None:
         copies = torch.cat([torch.full((_COPY_SPANS, 1), tokens.bos), copies], dim=1)[:, :context]
     items.append(_item("copy", copies, span + (tokens.bos is not None)))
@@ -89,7 +89,7 @@ def _haystack(supply: Supply, context: int, wanted: int) -> tuple[Tensor, Tensor
     gap, opening = context - len(held), len(held) // 4
     filler = supply.body_stream(min(gap, _MOST_FILLER)).long() if gap else held
     if not len(filler):
-        filler = supply.tokens.random((gap,), torch.Generator().manual_seed(0))
+        filler = supply.tokens.palette.random((gap,), torch.Generator().manual_seed(0))
     filler = filler.repeat(gap // len(filler) + 1)[:gap]
     held_out = torch.ones(context, dtype=torch.bool)
     held_out[0] = False

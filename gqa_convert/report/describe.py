@@ -55,9 +55,8 @@ def _output(result: results.Output) -> list[Block]:
     elif all(gate.passed for gate in result.gates):
         blocks.append(f"Wrote {result.out} in {result.seconds:,.1f} s.")
     if trained := result.training:
-        measure = "KL" if trained.loss == "distill" else "loss"
         line = (
-            f"Uptrained on {trained.tokens:,} tokens. Held-out {measure}: {figure(trained.held_out_before)} "
+            f"Uptrained on {trained.tokens:,} tokens. Held-out {trained.measure}: {figure(trained.held_out_before)} "
             f"to {figure(trained.held_out_after)}, at step {trained.best_step} of {trained.steps}."
         )
         if trained.data_repeats > 1:

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map, init_empty_weights
 from accelerate.utils import get_balanced_memory
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as checkpointed
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
@@ -79,15 +80,13 @@ class Network:
         if piece == OUTER:
             self._tie()
         for name in self._own[piece]:
-            owner, _, leaf = name.rpartition(".")
-            tensor = getattr(self.module.get_submodule(owner), leaf)
+            tensor = getattr(*self._owner(name))
             if tensor.is_meta:
                 raise RefusedError(f"{name} is missing or has the wrong shape.", RESTORE_CONFIG)
             tensor.requires_grad_(False)
         for name, buffer in list(self.module.named_buffers()) if device.type != "cpu" else ():
             if self._piece(name) == piece:
-                owner, _, leaf = name.rpartition(".")
-                setattr(self.module.get_submodule(owner), leaf, buffer.to(device))
+                setattr(*self._owner(name), buffer.to(device))
 
     def _tie(self) -> None:
         embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
@@ -98,12 +97,29 @@ class Network:
         elif head.weight.is_meta or torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
 
-    def release(self, piece: int) -> None:
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        path, _, leaf = name.rpartition(".")
+        return self.module.get_submodule(path), leaf
+
+    def weights(self, piece: int) -> Iterator[tuple[str, nn.Parameter]]:
         for name in self._own[piece]:
-            owner, _, leaf = name.rpartition(".")
-            module = self.module.get_submodule(owner)
-            if isinstance(weight := getattr(module, leaf), nn.Parameter):
-                setattr(module, leaf, nn.Parameter(weight.to("meta"), requires_grad=False))
+            if isinstance(weight := getattr(*self._owner(name)), nn.Parameter):
+                yield name, weight
+
+    def release(self, piece: int) -> None:
+        for name, weight in self.weights(piece):
+            setattr(*self._owner(name), nn.Parameter(weight.to("meta"), requires_grad=False))
+
+    def under_saved_names(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Some of the module's weights, named and split as in the checkpoint."""
+        every = self.module.named_parameters(remove_duplicate=False)
+        first = {weight: name for name, weight in self.module.named_parameters()}
+        tied = {name: weights[first[weight]] for name, weight in every if first[weight] in weights}
+        if any(name != own for name, own in self.names.items()):
+            # Each load leaves behind only the conversions that its own piece used.
+            self.module._weight_conversions = self._conversions
+            tied |= loading.revert_weight_conversion(self.module, dict(tied))
+        return {name: tensor for name, tensor in tied.items() if name in self.checkpoint.tensors}
 
     @contextmanager
     def holding(self, piece: int) -> Iterator[None]:
@@ -192,15 +208,18 @@ class Network:
             return False
         return True
 
-    def final_hidden(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        """The last block's output, from a whole model."""
+    def final_hidden(self, tokens: Tensor, positions: Tensor | None, recompute: bool = False) -> Tensor:
+        """The last block's output, from a whole model. `recompute` trades time for memory."""
         found: list[Tensor] = []
 
         def stop(_module: nn.Module, _args: object, output: Any) -> None:
             found.append(main_output(output))
             raise EnoughError
 
-        with suppress(EnoughError), self.blocks[-1].register_forward_hook(stop):
+        with suppress(EnoughError), self.blocks[-1].register_forward_hook(stop), ExitStack() as stack:
+            # transformers' own switch for this needs training mode, and so turns dropout on.
+            for block in self.blocks if recompute else ():
+                stack.enter_context(replaced(block, partial(_recomputed, block.forward)))
             self.module(**self.inputs(tokens, positions))
         return found.pop()
 
@@ -210,3 +229,7 @@ class Network:
             for block in self.blocks:
                 stack.enter_context(replaced(block, answer))
             yield
+
+
+def _recomputed(forward: Callable[..., Any], hidden: Tensor, call: Call) -> Any:
+    return checkpointed(partial(forward, **call.kwargs), hidden, *call.args, use_reentrant=False)

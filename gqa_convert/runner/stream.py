@@ -80,6 +80,11 @@ class Stream:
     def __getitem__(self, index: int) -> Tensor:
         return self._shelf.get(self._items[index])
 
+    def like(self, index: int) -> Tensor:
+        """A tensor with the same shape and type, without reading the disk."""
+        item = self._items[index]
+        return item if isinstance(item, Tensor) else item.like
+
     def __setitem__(self, index: int, tensor: Tensor) -> None:
         if index in self._items:
             self._shelf.drop(self._items[index])

@@ -1,6 +1,7 @@
 """`Tokens`: a model's tokenizer, and the rules that every command applies with it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,26 @@ from gqa_convert.families.stock import quiet, stock_config
 
 Messages = Sequence[dict[str, Any]]
 _PROBE = "The 12 quick foxes' naïve  代码:\n\tdef f(x): return x**2  # done!"
+
+
+@dataclass(frozen=True)
+class Palette:
+    """What making up windows needs from a tokenizer."""
+
+    ordinary: Tensor  # every token that is not special
+    bos: int | None
+
+    def random(self, shape: Sequence[int], generator: torch.Generator, common: bool = False) -> Tensor:
+        """`common` leans towards low ids, which tokenizers give to frequent tokens."""
+        draws = torch.rand(shape, generator=generator, dtype=torch.float64) ** (2 if common else 1)
+        return self.ordinary[(draws * len(self.ordinary)).long()]
+
+    def started(self, windows: Tensor) -> Tensor:
+        """BOS replaces the first token, which is never scored, where the tokenizer adds one."""
+        windows = windows.long().clone()
+        if self.bos is not None:
+            windows[..., 0] = self.bos
+        return windows
 
 
 class Tokens:
@@ -87,13 +108,6 @@ class Tokens:
     def question(self, text: str) -> list[int]:
         return self.encode(self.render([{"role": "user", "content": text}], reply_follows=True))
 
-    def started(self, windows: Tensor) -> Tensor:
-        """BOS replaces the first token, which is never scored, where the tokenizer adds one."""
-        windows = windows.long().clone()
-        if self.bos is not None:
-            windows[..., 0] = self.bos
-        return windows
-
     @cached_property
     def stops(self) -> set[int]:
         """The tokens that end a reply."""
@@ -105,13 +119,10 @@ class Tokens:
         return {one for ids in listed for one in ids if isinstance(one, int)}
 
     @cached_property
-    def _ordinary(self) -> Tensor:
+    def palette(self) -> Palette:
         special = {*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder}
         ids = set(self.tokenizer.get_vocab().values()) - special
-        return torch.tensor(sorted(one for one in ids if one < self._embedded))
-
-    def random(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        return self._ordinary[torch.randint(len(self._ordinary), shape, generator=generator)]
+        return Palette(torch.tensor(sorted(one for one in ids if one < self._embedded)), self.bos)
 
     def require_same_as(self, other: "Tokens") -> None:
         same = self.tokenizer.get_vocab() == other.tokenizer.get_vocab()

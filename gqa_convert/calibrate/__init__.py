@@ -1,0 +1,1 @@
+"""Feeds the `fit` method with activations, one block at a time."""

@@ -1,0 +1,166 @@
+"""One real block with its attention exchanged: the `Lesson` that the fit is handed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from gqa_convert.families.calls import Call, EnoughError, main_output, replaced
+from gqa_convert.families.layout import Layout
+from gqa_convert.families.translate import pack, unpack
+from gqa_convert.heads.attention import Attention
+from gqa_convert.runner.stream import Shelf, Stream
+
+# A token's error counts relative to its norm, but no norm counts as more than this many times
+# the usual one: the sink's norm is huge, and errors in forming it still spoil every later token.
+_NORM_CAP = 2.0
+
+
+@dataclass(frozen=True)
+class Block:
+    """A loaded block of the source, and its arguments for each batch."""
+
+    module: nn.Module
+    calls: Sequence[Call]
+    layout: Layout
+
+    @property
+    def attention(self) -> nn.Module:
+        return self.module.get_submodule(self.layout.family.attention)
+
+    @property
+    def parallel(self) -> bool:
+        return self.layout.form.join == "parallel"
+
+    def joined(self, output: Tensor) -> Tensor:
+        """What the residual receives for this output of the attention module."""
+        form = self.layout.form
+        if form.join == "normed":
+            normed: Tensor = self.module.get_submodule(self.layout.family.output_norm)(output)
+            return normed
+        return output * form.multiplier if form.join == "scaled" else output
+
+    def with_output(self, hidden: Tensor, batch: int, output: Tensor) -> Tensor:
+        with replaced(self.attention, lambda *_: (output, None)):
+            return self.calls[batch](self.module, hidden)
+
+    def attention_call(self, hidden: Tensor, batch: int) -> tuple[Tensor, Call]:
+        seen = []
+
+        def record(inputs: Tensor, call: Call) -> None:
+            seen.append((inputs, call))
+            raise EnoughError
+
+        with suppress(EnoughError), replaced(self.attention, record):
+            self.calls[batch](self.module, hidden)
+        return seen[0]
+
+    def step(self, hidden: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The source's attention output, the residual that it is added to, and the block's output."""
+        inputs, call = self.attention_call(hidden, batch)
+        output = call(self.attention, inputs)
+        after = self.with_output(hidden, batch, output)
+        return output, after - output if self.parallel else hidden, after
+
+
+class BlockLesson:
+    """Aims one converted stream's attention at the source, and at the drift so far."""
+
+    def __init__(
+        self, block: Block, twin: nn.Module, hidden: Stream, shelf: Shelf, held_out: Sequence[int]
+    ) -> None:
+        """`twin` is the same attention module with the new number of KV heads, and no weights."""
+        self._block = block
+        self._twin = twin
+        self._hidden = hidden
+        self.held_out = held_out
+        self.learn = sorted(set(range(len(block.calls))) - set(held_out))
+        self._calls: dict[int, Call] = {}
+        self._weights: dict[int, Tensor] = {}
+        self._inputs, self._targets, self._outputs = Stream(shelf), Stream(shelf), Stream(shelf)
+
+    def observe(self, batch: int, source: tuple[Tensor, Tensor] | None) -> None:
+        """`source` is the source stream's attention output and residual. None uses our stream."""
+        block, residual = self._block, self._hidden[batch]
+        inputs, self._calls[batch] = block.attention_call(residual, batch)
+        if block.parallel:
+            # The MLP does not depend on the attention, so it runs now and only once.
+            residual = self._hidden[batch] = block.with_output(residual, batch, torch.zeros_like(residual))
+        output, wanted = source or (self._calls[batch](block.attention, inputs), residual)
+        added = block.joined(output).float()
+        norms = (added + wanted).norm(dim=-1, keepdim=True) + 1e-12
+        usual = norms[:, 1:].median()
+        drift = wanted.float() - residual
+        # Attention cannot repair a drift larger than a whole token, and should not try.
+        drift *= (usual / drift.norm(dim=-1, keepdim=True)).clamp_max(1)
+        self._inputs[batch], self._targets[batch] = inputs, drift.add_(added).to(inputs.dtype)
+        self._weights[batch] = 1 / norms.clamp_max(_NORM_CAP * usual)
+        if block.layout.form.join == "normed":
+            self._outputs[batch] = output
+
+    def inputs(self, batch: int) -> Tensor:
+        return self._inputs[batch]
+
+    def target(self, batch: int) -> Tensor:
+        return self._targets[batch]
+
+    def weights(self, batch: int) -> Tensor:
+        return self._weights[batch]
+
+    def _module(self, attention: Attention) -> nn.Module:
+        same = attention.kv_heads == self._block.layout.kv_heads
+        return self._block.attention if same else self._twin
+
+    def output(self, attention: Attention, inputs: Tensor, batch: int) -> Tensor:
+        own, layout = self._block.attention, self._block.layout
+        slots = layout.slots()
+        shared = {n: one for n, one in (*own.named_parameters(), *own.named_buffers()) if n not in slots}
+        call, weights = self._calls[batch], shared | pack(attention, layout)
+        return main_output(functional_call(self._module(attention), weights, (inputs, *call.args), call.kwargs))
+
+    def run(self, attention: Attention, inputs: Tensor, batch: int) -> Tensor:
+        return self._block.joined(self.output(attention, inputs, batch))
+
+    def _tapped(self, attention: Attention, batch: int) -> tuple[Tensor, Tensor]:
+        """The input of the output projection, and the module's output."""
+        projection = self._module(attention).get_submodule(self._block.layout.family.output)
+        heads: list[Tensor] = []
+        with projection.register_forward_pre_hook(lambda _, args: heads.append(args[0])):
+            output = self.output(attention, self.inputs(batch), batch)
+        return heads[0].detach(), output
+
+    def head_outputs(self, attention: Attention, batch: int) -> tuple[Tensor, Tensor]:
+        heads, output = self._tapped(attention, batch)
+        form = self._block.layout.form
+        # Regression cannot see through a norm, so there it aims at the source's own output.
+        wanted = self._outputs[batch] if form.join == "normed" else self.target(batch) / form.multiplier
+        return heads, wanted.float() - output
+
+    def pull_back(self, attention: Attention, batch: int, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        layout, leaves = self._block.layout, list[Tensor]()
+        name = layout.family.fused or "k_proj"
+
+        def tap(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+            leaves.append(output.detach().requires_grad_())
+            return leaves[0].clone()  # clipping works in place
+
+        with torch.enable_grad(), self._module(attention).get_submodule(name).register_forward_hook(tap):
+            heads, output = self._tapped(attention, batch)
+            [gradient] = torch.autograd.grad(self._block.joined(output), leaves, cotangent.to(output.dtype))
+        # A gradient has the rows of its projection's weight, so it comes apart the same way.
+        keys = unpack({f"{name}.weight": gradient.flatten(0, 1).T}, layout)["k"]
+        keys = keys.unflatten(2, gradient.shape[:2]).permute(2, 0, 3, 1)
+        return keys, heads.unflatten(2, (layout.heads, -1)).transpose(1, 2)
+
+    def advance(self, attention: Attention, batch: int) -> None:
+        """Move the converted stream past this block."""
+        output, hidden = self.output(attention, self.inputs(batch), batch), self._hidden[batch]
+        self._hidden[batch] = hidden + output if self._block.parallel else self._block.with_output(hidden, batch, output)
+
+    def close(self) -> None:
+        for stream in (self._inputs, self._targets, self._outputs):
+            stream.clear()

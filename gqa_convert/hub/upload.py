@@ -1,0 +1,162 @@
+"""`push`: one atomic commit, private by default, checked before anything is sent."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+
+from gqa_convert import progress
+from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
+from gqa_convert.checkpoint.source import open_source
+from gqa_convert.checkpoint.stores import HUB_ID, network_errors
+from gqa_convert.errors import GqaError, RefusedError, first_line
+from gqa_convert.hub.contents import files_to_push, model_files, stale_files
+from gqa_convert.recipe import Push
+from gqa_convert.results import Publication
+
+RETRY_SECONDS = (1, 4, 15, 45)
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to the repo."
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Repo:
+    exists: bool
+    private: bool
+    files: list[str]
+    has_branch: bool = True
+    holds_this_model: bool = False
+
+
+def check_before_work(settings: Push, measured: bool, finished: bool) -> Publication:
+    """Everything about a push that can be known before the model exists."""
+    if not measured and not settings.allow_poor:
+        raise _unmeasured()
+    repo = _persisting(lambda: _examine(HfApi(), settings, Path(settings.folder) if finished else None))
+    return Publication(repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True)
+
+
+def push(settings: Push) -> Publication:
+    source = open_source(Path(settings.folder))
+    manifest = manifest_of(source)
+    if manifest is None:
+        raise RefusedError(f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert.")
+    if not settings.allow_poor:
+        _require_usable(manifest)
+    files, api = files_to_push(source, manifest, settings.repo), HfApi()
+
+    def attempt() -> Publication:
+        # Looked at afresh each time: a commit may have landed although its answer was lost.
+        repo = _examine(api, settings, source.store.folder)
+        stale, url = stale_files(repo.files, files), f"{api.endpoint}/{settings.repo}"
+        if repo.holds_this_model and not settings.overwrite:
+            progress.note(f"{settings.repo} already holds this model.")
+            stale = []
+        elif not settings.dry_run:
+            url = _commit(api, settings, repo, files, stale) or url
+        return Publication(
+            repo=settings.repo,
+            url=None if settings.dry_run else url,
+            private=repo.private,
+            files=sorted(files),
+            deleted=stale,
+            dry_run=settings.dry_run,
+        )
+
+    return _persisting(attempt)
+
+
+def _unmeasured() -> RefusedError:
+    return RefusedError(
+        "A model that was pooled but neither measured nor uptrained most likely talks nonsense.",
+        "Use --method fit, or add --allow-poor to push it all the same.",
+    )
+
+
+def _require_usable(manifest: Manifest) -> None:
+    if manifest.quality is None and not manifest.learned:
+        raise _unmeasured()
+    if manifest.quality is not None and manifest.quality.verdict == "collapsed":
+        raise RefusedError("This model has collapsed.", "Uptrain it, or add --allow-poor.")
+
+
+def _examine(api: HfApi, settings: Push, folder: Path | None) -> _Repo:
+    name = settings.repo
+    if "/" not in name or not HUB_ID.fullmatch(name) or re.search(r"--|\.\.|[.-](/|$)", name):
+        raise RefusedError(f"{name} is not a repo name.", "Give it as OWNER/NAME.")
+    if not get_token():
+        raise RefusedError("There is no Hub token.", _LOG_IN)
+    account = api.whoami()
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise RefusedError("The Hub token may only read.", _LOG_IN)
+    try:
+        info = api.model_info(name)
+    except errors.RepositoryNotFoundError:
+        owners = [account["name"], *(one["name"] for one in account.get("orgs", []))]
+        if name.partition("/")[0].lower() not in map(str.lower, owners):
+            raise RefusedError(
+                f"The account {owners[0]} cannot create {name}.", f"Push under {' or '.join(owners)}."
+            ) from None
+        return _Repo(False, not settings.public, [], has_branch=settings.revision is None)
+    if not info.private and not settings.public:
+        raise RefusedError(f"{name} is public.", "Add --public to push to it.")
+    has_branch = True
+    if settings.revision is not None:
+        try:
+            info = api.model_info(name, revision=settings.revision)
+        except errors.RevisionNotFoundError:
+            has_branch = False
+    files = [one.rfilename for one in info.siblings or []]
+    same = False
+    if folder is not None and has_branch and MANIFEST in files:
+        there = Path(api.hf_hub_download(name, MANIFEST, revision=info.sha))
+        same = there.read_bytes() == (folder / MANIFEST).read_bytes()
+    if model_files(files) and not (same or settings.overwrite):
+        raise RefusedError(f"{name} already holds a model.", "Add --overwrite to replace it.")
+    return _Repo(True, bool(info.private), files, has_branch, same)
+
+
+def _commit(api: HfApi, settings: Push, repo: _Repo, files: dict[str, Path | bytes], stale: list[str]) -> str | None:
+    if not repo.exists:
+        # Without exist_ok: a repo that appeared since the check might be public.
+        api.create_repo(settings.repo, private=repo.private)
+    if not repo.has_branch and settings.revision is not None:
+        api.create_branch(settings.repo, branch=settings.revision, exist_ok=True)
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+    commit = api.create_commit(
+        settings.repo,
+        [*additions, *map(CommitOperationDelete, stale)],
+        commit_message="Add a grouped-query model made by gqa-convert",
+        revision=settings.revision,
+        create_pr=settings.create_pr,
+    )
+    return commit.pr_url
+
+
+def _persisting(call: Callable[[], T]) -> T:
+    """Retry what may pass, and explain the rest."""
+    waits = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return call()
+        except errors.OfflineModeIsEnabled:
+            raise RefusedError("The Hub client is offline.", "Unset HF_HUB_OFFLINE.") from None
+        except (errors.HfHubHTTPError, RuntimeError, ValueError, *network_errors()) as error:
+            # The client wraps a failed file upload in a RuntimeError.
+            cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if status in (401, 403):
+                reason = "does not accept the token" if status == 401 else "forbids this token to write there"
+                raise RefusedError(f"The Hub {reason} ({status}).", _LOG_IN) from error
+            if not (isinstance(cause, network_errors()) or (status or 0) >= 429):
+                raise GqaError(f"The Hub rejected the push: {first_line(cause)}.", "Check the repo.") from error
+            problem = f"The Hub answered {status}" if status else "The connection to the Hub failed"
+            if (wait := next(waits, None)) is None:
+                raise GqaError(f"{problem}, {len(RETRY_SECONDS) + 1} times.", "Try again later.") from error
+            progress.note(f"{problem}; trying again in {wait} s.")
+            time.sleep(wait)

@@ -1,0 +1,1 @@
+"""Uptraining: distillation from the source, or the next-token loss."""

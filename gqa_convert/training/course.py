@@ -1,0 +1,183 @@
+"""A training run from its plan to its output: memory, text, the loop and the written model."""
+
+import gc
+import shutil
+from dataclasses import dataclass, replace
+
+import torch
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import broadcast_object_list
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from gqa_convert import plan, progress
+from gqa_convert.checkpoint.documents import atomically
+from gqa_convert.checkpoint.header import read_header
+from gqa_convert.checkpoint.manifest import Manifest, Step, licence_of, manifest_of, origin_of
+from gqa_convert.checkpoint.tensors import Checkpoint
+from gqa_convert.checkpoint.work import Work
+from gqa_convert.errors import RefusedError
+from gqa_convert.families.layout import Layout
+from gqa_convert.families.model import Model
+from gqa_convert.measure.suite import build_suite
+from gqa_convert.recipe import Convert, Uptrain
+from gqa_convert.results import Needs, TrainingSummary
+from gqa_convert.runner import hardware
+from gqa_convert.text.mixture import Mixture, natural_tokens
+from gqa_convert.text.sampling import Samples
+from gqa_convert.text.supply import Supply
+from gqa_convert.text.tokens import Tokens
+from gqa_convert.training import state
+from gqa_convert.training.loop import train
+from gqa_convert.training.task import Task
+
+_SAMPLED_SHARE = 0.1
+_MOST_SAMPLED = 10**6
+_HELD_OUT_WINDOWS = 4
+_ACTIVATIONS_PER_WIDTH = 26  # values that a block keeps for each token, in hidden sizes
+_FIXED_BYTES = 2**30  # the libraries, and a chunk of logits
+
+
+@dataclass(frozen=True)
+class Course:
+    settings: Convert | Uptrain
+    tokens: int
+    teacher: Model | None
+    supply: Supply
+    lengths: plan.Lengths  # of the held-out measurement
+    seq_len: int
+    needs: Needs
+    recompute_above: int
+
+    def after(self, earlier: Needs) -> Needs:
+        memory = max(earlier.memory_bytes, self.needs.memory_bytes)
+        return replace(earlier, disk_bytes=earlier.disk_bytes + self.needs.disk_bytes, memory_bytes=memory)
+
+    def run(self, student: Model, step: Step, work: Work, name: str, continues: bool) -> None:
+        """Write the output as `name`. With `continues`, `step` also made the student."""
+        folder, settings = work.path("training"), self.settings
+        teacher = self.teacher.fetched() if self.teacher else None
+        natural, repeats = self._text(work)
+        mixture = Mixture(
+            natural,
+            self.supply.tokens.palette,
+            total=self.tokens,
+            seq_len=self.seq_len,
+            reach=plan.reach(student, self.lengths.context),
+            seed=settings.seed,
+            synthetic=settings.loss == "distill",
+        )
+        if repeats > 1:
+            progress.note(f"The text is shorter than the run, so it is used {repeats:.1f} times.")
+        short = replace(self.lengths, context=self.lengths.seq_len)
+        task = Task(
+            settings=settings,
+            student=student.source.store.folder,
+            teacher=teacher.source.store.folder if teacher else None,
+            mixture=mixture,
+            suite=build_suite(self.supply, short, short.held_out, settings.seed),
+            folder=folder,
+            logs=work.destination.out.with_name(f"{work.destination.out.name}.logs"),
+            recompute_above=self.recompute_above,
+        )
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            broadcast_object_list([task])
+        position, steps = train(task)
+        gc.collect()  # accelerate's wrappers hold the models in cycles
+        summary = TrainingSummary(
+            tokens=position.tokens,
+            steps=steps,
+            best_step=position.best_step,
+            measure="KL" if teacher else "loss",
+            held_out_before=position.first_score,
+            held_out_after=position.best_score,
+            data_repeats=repeats,
+            stopped_early=position.stopped,
+        )
+        best = read_header(state.best_file(folder, position.best_step)) if position.best_step else {}
+        trained = Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best})
+        manifest = self._history(student)
+        steps_before = manifest.steps[:-1] if continues else manifest.steps
+        with work.staging(name) as staged:
+            student.save(trained, staged, settings.max_shard_size)
+            shutil.copyfile(folder / state.LOG, staged / state.LOG)
+            replace(manifest, steps=[*steps_before, replace(step, training=summary)], quality=None).write(staged)
+
+    def _history(self, student: Model) -> Manifest:
+        layout = student.layout
+        return manifest_of(student.source) or Manifest(
+            source=origin_of(student.source),
+            licence=licence_of(student.source),
+            source_kv_heads=layout.kv_heads,
+            kv_heads=layout.kv_heads,
+            cache_bytes_per_token=layout.cache_bytes_per_token(plan.element_bytes(student.checkpoint)),
+            steps=[],
+            inherited_data=[],
+            head_groups=[],
+        )
+
+    def _text(self, work: Work) -> tuple[Tensor, float]:
+        """The tokens to train on, and how often each is used. Saved, so that a resumed run has them."""
+        path, settings = work.path("training") / "text.safetensors", self.settings
+        distills = settings.loss == "distill"
+        wanted = natural_tokens(self.tokens) if distills else self.tokens
+        extra = 0
+        if self.teacher and distills and not self.supply.sampled:
+            extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED)
+        if not path.exists():
+            self.supply.prepare(self.lengths.held_out, wanted)
+            texts = {"own": self.supply.body_stream(wanted - extra), "sampled": torch.empty(0, dtype=torch.int32)}
+            if self.teacher and extra:
+                device = hardware.pick_device(settings.device)
+                texts["sampled"] = Samples(self.teacher, self.supply.tokens, settings.seed, device).take("body", extra)
+            with atomically(path) as scratch:
+                save_file(texts, scratch)
+        texts = load_file(path)
+        repeats = (wanted - extra) / len(texts["own"])
+        own = texts["own"].repeat(int(repeats) + 1)[: wanted - extra]
+        return torch.cat([own, texts["sampled"]]), repeats
+
+
+def plan_course(
+    settings: Convert | Uptrain, tokens: int, model: Model, layout: Layout, teacher: Model | None, supply: Supply
+) -> Course:
+    """`layout` is the student's; `model` may still be the source that it will be made from."""
+    if settings.tracker and settings.tracker not in (known := list(map(str, get_available_trackers()))):
+        raise RefusedError(
+            f"The tracker {settings.tracker} is not installed.",
+            f"Install it{', or use ' + ' or '.join(known) if known else ''}.",
+        )
+    if teacher and teacher is not model:
+        if (teacher.layout.layers, teacher.layout.hidden) != (layout.layers, layout.hidden):
+            raise RefusedError("The teacher differs in layers or width.", "Use the model's source.")
+        supply.tokens.require_same_as(Tokens(model.source))
+    lengths = plan.lengths_for(layout, settings.context, None, _HELD_OUT_WINDOWS)
+    seq_len = plan.lengths_for(layout, lengths.context, settings.seq_len, 1).seq_len
+    if tokens < seq_len:
+        raise RefusedError(f"{tokens} tokens are less than one window.", f"Ask for {seq_len} or more.")
+    supply.check(lengths.held_out, seq_len, lengths.seq_len)
+
+    device = hardware.pick_device(settings.device)
+    size = hardware.compute_dtype(model.checkpoint.dtype, device).itemsize
+    attention = plan.attention_parameters(layout) * layout.layers
+    total = plan.parameters(model) - plan.attention_parameters(model.layout) * layout.layers + attention
+    trained = total if settings.train == "all" else attention
+    # Masters, gradients and two moments in fp32, and autocast's rounded copy.
+    weights = (total - trained) * size + trained * (16 + size % 4) + _FIXED_BYTES
+    if teacher:
+        weights += (plan.parameters(teacher) - (total - trained)) * size
+    per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
+    longest = Mixture.longest(tokens, seq_len, lengths.context)
+    least = weights + longest * (per_token + 2 * layout.layers * layout.hidden * size)
+    remedy = "Use more or larger GPUs" + (", or --train attention." if settings.train == "all" else ", or a lower --seq-len.")
+    launched = torch.distributed.is_available() and torch.distributed.is_initialized()
+    hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched)
+    room = (hardware.free_memory(device, spread=not launched) - weights) * 0.8
+    if device.type == "cpu":  # other programs need this memory too
+        room = min(room, max(total * size, per_token * layout.layers * seq_len))
+    recompute_above = int(room // (per_token * layout.layers))
+    memory = max(least, weights + min(recompute_above, longest) * per_token * layout.layers)
+    # The output, two best states, and a checkpoint with its successor.
+    disk = plan.output_bytes(model, layout) + trained * (2 * plan.element_bytes(model.checkpoint) + 24) + 4 * tokens
+    needs = Needs(download_bytes=0, disk_bytes=disk, memory_bytes=memory)
+    return Course(settings, tokens, teacher, supply, lengths, seq_len, needs, recompute_above)

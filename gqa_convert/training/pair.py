@@ -1,0 +1,98 @@
+"""Student and teacher in memory together, sharing every frozen weight that is equal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gqa_convert.families.model import Model
+from gqa_convert.measure.scores import chunk_rows
+from gqa_convert.runner.network import OUTER, Network
+from gqa_convert.runner.passes import Batch
+
+# Of a GPU's memory, when a model is spread: the rest is for the teacher and the optimizer.
+_WEIGHT_SHARE = {"attention": 0.3, "all": 0.09}
+
+
+@dataclass(frozen=True)
+class Pair:
+    student: Network
+    teacher: Network | None
+    trained: dict[str, nn.Parameter]
+
+
+def load_pair(student: Model, teacher: Model | None, train: str, device: torch.device) -> Pair:
+    ours = Network(student.checkpoint, device)
+    theirs = Network(teacher.checkpoint, device, ours.dtype) if teacher else None
+    placement = ours.placement(_WEIGHT_SHARE[train])
+    attention = f".{student.layout.family.attention}."
+    for piece, place in placement.items():
+        ours.load(piece, place)
+        for name, weight in ours.weights(piece):
+            if train == "all" or (piece != OUTER and attention in name):
+                # The master copy. Autocast rounds it for each matmul.
+                weight.data = weight.data.float()
+                weight.requires_grad_(True)
+        if theirs and piece < len(theirs.blocks):
+            theirs.load(piece, place)
+            _share(dict(ours.weights(piece)), theirs.weights(piece))
+    ours.dispatch(placement)
+    if theirs:
+        theirs.dispatch(placement)
+    trained = {name: one for name, one in ours.module.named_parameters() if one.requires_grad}
+    return Pair(ours, theirs, trained)
+
+
+def _share(ours: dict[str, nn.Parameter], theirs: Iterator[tuple[str, nn.Parameter]]) -> None:
+    for name, weight in theirs:
+        twin = ours.get(name)
+        if twin is not None and not twin.requires_grad and torch.equal(twin, weight):
+            weight.data = twin.data
+
+
+class Objective(nn.Module):
+    """The loss of one batch. It never holds more than one chunk of logits."""
+
+    def __init__(self, pair: Pair, distill: bool, recompute_above: int) -> None:
+        super().__init__()
+        self.module = pair.student.module
+        self._student = pair.student
+        self._teacher = pair.teacher if distill else None
+        self._recompute_above = recompute_above
+        self._outer = list({one: None for _, one in pair.student.weights(OUTER) if one.requires_grad})
+
+    def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+        """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
+        with torch.no_grad():
+            wanted = _predicting(self._teacher, batch, False) if self._teacher else batch.tokens[:, 1:].flatten()
+        hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
+        total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
+        inner: list[Tensor] = []
+        outer: dict[Tensor, Tensor] = {}
+        for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
+            loss = self._loss(part.requires_grad_(), target)
+            first, *rest = torch.autograd.grad(loss, [part, *self._outer], allow_unused=True)
+            inner.append(first)
+            for weight, gradient in zip(self._outer, rest, strict=True):
+                if gradient is not None:
+                    outer[weight] = outer[weight].add_(gradient) if weight in outer else gradient
+            total += loss.detach()
+        # One backward pass through this applies every chunk's gradient, as data parallelism needs.
+        pairs = [(hidden, torch.cat(inner)), *outer.items()]
+        terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
+        return torch.stack(terms).sum() * scale, total
+
+    def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        logits = self._student.logits(hidden).float()
+        if self._teacher is None:
+            return nn.functional.cross_entropy(logits, target.to(logits.device), reduction="sum")
+        with torch.no_grad():
+            taught = self._teacher.logits(target)[:, : logits.shape[1]].log_softmax(-1, dtype=torch.float32)
+            chances = taught.exp()
+            entropy = -taught.mul_(chances).sum()
+        return nn.functional.cross_entropy(logits[:, : chances.shape[1]], chances, reduction="sum") - entropy
+
+
+def _predicting(network: Network, batch: Batch, recompute: bool) -> Tensor:
+    return network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1].flatten(0, 1)
