@@ -18,6 +18,7 @@ from gqa_convert.runner.stream import Shelf, Stream
 # A token's error counts relative to its norm, but no norm counts as more than this many times
 # the usual one: the sink's norm is huge, and errors in forming it still spoil every later token.
 _NORM_CAP = 2.0
+_DRIFT = 1.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class BlockLesson:
         usual = norms[:, 1:].median()
         drift = wanted.float() - residual
         # Attention cannot repair a drift larger than a whole token, and should not try.
-        drift *= (usual / drift.norm(dim=-1, keepdim=True)).clamp_max(1)
+        drift *= _DRIFT * (usual / drift.norm(dim=-1, keepdim=True)).clamp_max(1)
         self._inputs[batch], self._targets[batch] = inputs, drift.add_(added).to(inputs.dtype)
         self._weights[batch] = 1 / norms.clamp_max(_NORM_CAP * usual)
         if block.layout.form.join == "normed":

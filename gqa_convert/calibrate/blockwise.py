@@ -105,8 +105,7 @@ class _Pass:
                 calls = [one[layer] for one in self.calls[: self.syllabus.counts[layer]]]
                 with self.network.holding(layer):
                     self._fit_block(layer, calls, lambda amount, n=layer: advance(amount, f"block {n + 1}/{layers}"))
-                following = self.syllabus.counts[layer + 1] if layer + 1 < layers else 0
-                self.saved.write_streams(layer + 1, self.streams, following)
+                self.saved.write_streams(layer + 1, self.streams, self.syllabus.counts[layer + 1])
 
     def _fit_block(self, layer: int, calls: list[Call], tick: progress.Tick) -> None:
         layout, checkpoint = self.model.layout, self.model.checkpoint
@@ -137,8 +136,9 @@ class _Pass:
             entries = {name: held(one, checkpoint.tensors[name].dtype) for name, one in named.items()}
             self.saved.write_block(layer, fitted.groups, entries)
             rounded = fitted.attention.map(lambda part: part.to(self.network.dtype))
-            for batch, size in enumerate(sizes if layer + 1 < layout.layers else ()):
-                lesson.advance(rounded, batch)
+            for batch, size in enumerate(sizes):
+                if batch < self.syllabus.counts[layer + 1]:
+                    lesson.advance(rounded, batch)
                 tick(size * _ADVANCE)
             lesson.close()
         outputs.clear()

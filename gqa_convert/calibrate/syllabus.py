@@ -18,7 +18,7 @@ _RARITY_LENGTH = 64
 class Syllabus:
     batches: list[Batch]
     held_out: list[int]
-    counts: list[int]  # for each layer, how many of the batches reach it
+    counts: list[int]  # how many of the batches reach each layer, and none after the last
 
     def tokens(self, layers: range) -> int:
         sizes = [batch.tokens.numel() for batch in self.batches]
@@ -41,4 +41,4 @@ def make_syllabus(mixture: Mixture, layers: int) -> Syllabus:
         for layer in range(layers)
     ]
     held_out = list(range(0, max(len(main) - _HELD_OUT_EVERY // 2, 1), _HELD_OUT_EVERY))[:_MOST_HELD_OUT]
-    return Syllabus(main + openings + rarities, held_out, counts)
+    return Syllabus(main + openings + rarities, held_out, [*counts, 0])

@@ -22,7 +22,7 @@ def _without_code(value: Any) -> Any:
     return {
         key: _without_code(one)
         for key, one in value.items()
-        if key != "auto_map" and "_implementation" not in key
+        if key != "auto_map" and "_implementation" not in str(key)
     }
 
 

@@ -93,7 +93,8 @@ def _validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
     known = {item.name: item for item in fields(kind)}
     for key in values:
         if key not in known:
-            nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+            longer = [name for name in known if key.lower() in name]
+            nearest = difflib.get_close_matches(key.lower(), longer or known, n=1, cutoff=0)[0]
             raise RefusedError(f"{path} has the unknown key {key}.", f"Did you mean {nearest}?")
     values = {key: value for key, value in values.items() if value is not None}
     for key, item in known.items():

@@ -49,6 +49,9 @@ def _rows(source: Path | str) -> Iterator[Row]:
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
         for row in _file(source) if isinstance(source, Path) else _hub(source):
+            # pandas takes surplus cells for an index, which would shift every column.
+            if "__index_level_0__" in row and isinstance(source, Path) and table_kind(source) == "csv":
+                raise ValueError("its rows have more cells than its header")  # noqa: TRY301
             if any(value not in (None, "") for value in row.values()):
                 yield row
     except UnicodeError:
@@ -68,7 +71,6 @@ def _file(path: Path) -> Any:
         with path.open(encoding="utf-8-sig", errors="replace") as stream:
             header = next((line for line in stream if line.strip()), "")
         separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
-        # Cells stay as typed, and a row with too many is an error instead of a shifted index.
         options = {"sep": separator, "na_filter": False}
     builder = {"csv": Csv, "json": Json, "parquet": Parquet}[str(kind)]
     # Not load_dataset, which reports each use to the Hub even for a local file.

@@ -1,0 +1,168 @@
+"""Nothing is lost: interruptions, full disks, rival runs and `--overwrite`."""
+
+import os
+import resource
+import shutil
+from collections import namedtuple
+from contextlib import contextmanager
+
+import pytest
+from filelock import FileLock
+from tiny import cli, process, read_json, same_weights
+
+import gqa_convert
+from gqa_convert import RefusedError
+
+MEAN = {"kv_heads": 2, "method": "mean"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class Interrupter(gqa_convert.Listener):
+    """Presses Ctrl-C once a stage has come this far."""
+
+    def __init__(self, stage, share):
+        self.stage, self.share, self.notes = stage, share, []
+
+    def note(self, message):
+        self.notes.append(message)
+
+    @contextmanager
+    def task(self, name, total, done):
+        def advance(amount=1, detail=""):
+            nonlocal done
+            done += amount
+            if name == self.stage and done >= self.share * total:
+                raise KeyboardInterrupt
+
+        yield advance
+
+
+def test_an_existing_out_needs_overwrite_and_must_be_ours(llama, pooled, out):
+    out.mkdir()
+    (out / "thesis.txt").write_text("precious")
+    with pytest.raises(RefusedError, match="not an output"):
+        gqa_convert.convert(llama, out, overwrite=True, **MEAN)
+    assert contents(out) == {"thesis.txt": b"precious"}
+    shutil.copytree(pooled, out, dirs_exist_ok=True)
+    with pytest.raises(RefusedError, match="--overwrite"):
+        gqa_convert.convert(llama, out, **MEAN)
+    gqa_convert.convert(llama, out, kv_heads=1, method="mean", overwrite=True)
+    assert read_json(out / "config.json")["num_key_value_heads"] == 1
+
+
+@pytest.mark.parametrize("relation", ["same", "link", "holds", "inside", "linked files", "holds data"])
+def test_overwrite_never_reaches_an_input(relation, pooled, out, tmp_path):
+    shutil.copytree(pooled, out)
+    source, target, data = out, out, []
+    if relation == "link":
+        (target := tmp_path / "alias").symlink_to(out)
+    elif relation == "holds":
+        source = shutil.copytree(pooled, out / "inner")
+    elif relation == "inside":
+        target = out / "inner"
+    elif relation == "linked files":
+        source = shutil.copytree(out, tmp_path / "links", copy_function=os.symlink)
+    elif relation == "holds data":
+        source, data = pooled, [out / "config.json"]
+    with pytest.raises(RefusedError, match=r"replace the input|inside the source"):
+        gqa_convert.convert(source, target, kv_heads=1, method="mean", overwrite=True, data=data)
+    assert same_weights(out, pooled)
+
+
+def test_a_strangers_work_folder_is_left_alone(llama, out, tmp_path):
+    (tmp_path / "out.work").mkdir()
+    (tmp_path / "out.work" / "notes").write_text("mine")
+    with pytest.raises(RefusedError, match="not this program's"):
+        gqa_convert.convert(llama, out, restart=True, **MEAN)
+    assert contents(tmp_path / "out.work") == {"notes": b"mine"}
+
+
+def test_a_second_run_on_the_same_out_is_refused(llama, out, tmp_path):
+    with FileLock(tmp_path / "out.work" / "gqa-convert.lock", preserve_lock_file=True):
+        result = process("convert", llama, out, "--kv-heads", 2, "--method", "mean")
+    assert (result.returncode, "Another run" in result.stderr) == (2, True)
+    gqa_convert.convert(llama, out, **MEAN)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_too_little_disk_is_refused(llama, out, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    with pytest.raises(RefusedError, match="MB are free"):
+        gqa_convert.convert(llama, out, **MEAN)
+
+
+def test_a_disk_that_fills_keeps_the_earlier_output(llama, pooled, out):
+    shutil.copytree(pooled, out)
+    words = ("convert", llama, out, "--kv-heads", 1, "--method", "mean", "--overwrite")
+    result = process(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2))
+    assert (result.returncode, "disk is full" in result.stderr) == (1, True)
+    assert contents(out) == contents(pooled)
+    assert cli(*words).exit_code == 0
+
+
+def test_a_kill_at_any_rename_or_removal_loses_nothing(llama, pooled, fitted, text, tmp_path):
+    """A copy of the folder taken just before a call is what a kill there would leave."""
+    live, snapshots, busy = tmp_path / "live", [], False
+    shutil.copytree(pooled, live / "out")
+    options = {"kv_heads": 2, "data": [text], "calibration_tokens": 4096, "overwrite": True}
+
+    def snapshotting(call):
+        def wrapped(*args, **kwargs):
+            nonlocal busy
+            if not busy:
+                busy = True
+                snapshots.append(shutil.copytree(live, tmp_path / str(len(snapshots))))
+                busy = False
+            return call(*args, **kwargs)
+
+        return wrapped
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "rmdir"):
+            patch.setattr(os, name, snapshotting(getattr(os, name)))
+        gqa_convert.convert(llama, live / "out", **options)
+    assert len(snapshots) > 15
+    for folder in snapshots:
+        out = folder / "out"
+        assert not out.exists() or same_weights(out, pooled) or same_weights(out, fitted)
+        gqa_convert.convert(llama, out, **options)
+        assert same_weights(out, fitted)
+        assert [path.name for path in folder.iterdir()] == ["out"]
+
+
+def test_fit_continues_from_its_last_block(llama, fitted, text, out):
+    options = {"kv_heads": 2, "data": [text], "calibration_tokens": 4096}
+    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.75)):
+        gqa_convert.convert(llama, out, **options)
+    assert not out.exists()
+    with pytest.raises(RefusedError, match="differs in --effort, --seed"):
+        gqa_convert.convert(llama, out, seed=1, effort="quick", **options)
+    with gqa_convert.listening(listener := Interrupter("", 0)):
+        gqa_convert.convert(llama, out, **options)
+    assert listener.notes == ["Continuing after block 1 of 2."]
+    assert same_weights(out, fitted)
+
+
+def test_a_failed_gate_keeps_the_model_for_another_gate(llama, pooled, text, out, tmp_path):
+    words = ("convert", llama, out, "--kv-heads", 2, "--method", "mean", "--data", text)
+    failed = cli(*words, "--max-kl", 1e-6, "--report", tmp_path / "report.md")
+    assert failed.exit_code == 3
+    assert "Perplexity" in failed.stdout
+    assert "failed --max-kl by" in failed.stderr
+    assert "FAILED" in (tmp_path / "report.md").read_text()
+    assert not out.exists()
+    kept = (tmp_path / "out.work" / "model" / "model.safetensors").stat().st_ino
+    assert cli(*words, "--seed", 5, "--max-kl", 99).exit_code == 2
+    assert cli(*words, "--max-kl", 99).exit_code == 0
+    assert (out / "model.safetensors").stat().st_ino == kept
+    assert same_weights(out, pooled)
+
+
+def test_restart_discards_work(llama, text, out):
+    with pytest.raises(gqa_convert.GateError):
+        gqa_convert.convert(llama, out, data=[text], max_kl=0, **MEAN)
+    assert gqa_convert.convert(llama, out, kv_heads=1, method="first", restart=True).kv_heads == 1
+    assert read_json(out / "config.json")["num_key_value_heads"] == 1
