@@ -31,10 +31,15 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
             from gqa_convert.report.files import reporting
 
             settings = kind(*args, **kwargs)
-            if isinstance(settings, recipe.ModelJob | recipe.Run) and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            if (
+                isinstance(settings, recipe.ModelJob | recipe.Run)
+                and int(os.environ.get("WORLD_SIZE", "1")) > 1
+            ):
                 from gqa_convert.training.team import together
 
-                return together(lambda: reporting(work, settings), getattr(settings, "device", "auto"))
+                return together(
+                    lambda: reporting(work, settings), getattr(settings, "device", "auto")
+                )
             return reporting(work, settings)
 
         call.__name__, call.__qualname__, call.__doc__ = work.__name__, work.__name__, work.__doc__

@@ -32,7 +32,11 @@ class Merged:
 
 
 def merge(
-    model: Model, counts: Sequence[int], settings: Convert | Sweep, supply: Supply | None, work: Work
+    model: Model,
+    counts: Sequence[int],
+    settings: Convert | Sweep,
+    supply: Supply | None,
+    work: Work,
 ) -> list[Merged]:
     """One lazy checkpoint for each count of KV heads. `fit` makes them in a single pass."""
     fitting = [n for n in counts if settings.method == "fit" and n != model.layout.kv_heads]
@@ -68,7 +72,9 @@ def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
     return Merged(regrouped(checkpoint, layout, kv_heads, merged, kv_only=True), kv_heads, groups)
 
 
-def save(model: Model, merged: Merged, step: Step, work: Work, name: str, max_shard_size: int) -> None:
+def save(
+    model: Model, merged: Merged, step: Step, work: Work, name: str, max_shard_size: int
+) -> None:
     """Write a complete output as `name` in the work folder."""
     source = model.source
     if not source.store.repo:
@@ -82,7 +88,9 @@ def save(model: Model, merged: Merged, step: Step, work: Work, name: str, max_sh
             licence=earlier.licence if earlier else licence_of(source),
             source_kv_heads=model.layout.kv_heads,
             kv_heads=merged.kv_heads,
-            cache_bytes_per_token=target.cache_bytes_per_token(plan.element_bytes(model.checkpoint)),
+            cache_bytes_per_token=target.cache_bytes_per_token(
+                plan.element_bytes(model.checkpoint)
+            ),
             steps=[step],
             inherited_data=sorted(earlier.learned_from) if earlier else [],
             head_groups=merged.groups,

@@ -41,8 +41,8 @@ def inspect(settings: Inspect) -> Inspection:
     notes = [_advice(layout, start)]
     if _CACHE_BYTES[cache_dtype] > 1:
         notes.append(
-            f"An 8-bit cache is {_CACHE_BYTES[cache_dtype]}x smaller with no conversion and usually "
-            "costs less quality. Try it first; the two savings multiply."
+            f"An 8-bit cache is {_CACHE_BYTES[cache_dtype]}x smaller with no conversion and "
+            "usually costs less quality. Try it first; the two savings multiply."
         )
     return Inspection(
         model=model.source.name,

@@ -9,11 +9,18 @@ from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model
 from gqa_convert.recipe import CONTEXT_CAP, SEQ_LEN, Effort, Merging
 
-# Tokens to calibrate on, for a small model and for any other.
-_CALIBRATION: dict[Effort, tuple[int, int]] = {
-    "quick": (8_192, 3_072),
-    "normal": (49_152, 12_288),
-    "thorough": (262_144, 262_144),
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    epochs: int
+
+
+# For a small model, and for any other.
+_BUDGETS: dict[Effort, tuple[Budget, Budget]] = {
+    "quick": (Budget(8_192, 0), Budget(2_048, 0)),
+    "normal": (Budget(49_152, 3), Budget(11_264, 1)),
+    "thorough": (Budget(262_144, 3), Budget(262_144, 2)),
 }
 _CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
 _SMALL_MODEL = 500 * 10**6
@@ -79,18 +86,24 @@ def target_layout(model: Model, kv_heads: int, custom_code: bool) -> Layout:
     return target
 
 
-def calibration_tokens(model: Model, settings: Merging) -> int:
+def budget(model: Model, effort: Effort) -> Budget:
     """Depends on the effort and the model's size, never on the machine."""
+    small, large = _BUDGETS[effort]
+    return small if parameters(model) < _SMALL_MODEL else large
+
+
+def calibration_tokens(model: Model, settings: Merging) -> int:
     if settings.method != "fit":
         return 0
-    small, large = _CALIBRATION[settings.effort]
-    return settings.calibration_tokens or (small if parameters(model) < _SMALL_MODEL else large)
+    return settings.calibration_tokens or budget(model, settings.effort).tokens
 
 
 def parameters(model: Model) -> int:
     """Counted, or estimated from the config while `.bin` files are still to be fetched."""
     layout = model.layout
-    return model.checkpoint.parameters or (12 * layout.layers * layout.hidden**2 + _embedding(model))
+    return model.checkpoint.parameters or (
+        12 * layout.layers * layout.hidden**2 + _embedding(model)
+    )
 
 
 def _embedding(model: Model) -> int:

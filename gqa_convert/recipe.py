@@ -67,7 +67,9 @@ class Settings:
                     raise RefusedError(f"{item.name} is empty.", "Give it a value.")
                 if low is not None and one is not None and not low <= one <= high:
                     limit = f"from {low:,} to {high:,}" if high < math.inf else f"of {low} or more"
-                    raise RefusedError(f"{flag(item.name)} cannot be {one}.", f"Give a value {limit}.")
+                    raise RefusedError(
+                        f"{flag(item.name)} cannot be {one}.", f"Give a value {limit}."
+                    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,9 @@ class Repo:
 
 
 def commit_of(files):
-    return hashlib.sha1(repr(sorted((k, hashlib.sha1(v).digest()) for k, v in files.items())).encode()).hexdigest()
+    return hashlib.sha1(
+        repr(sorted((k, hashlib.sha1(v).digest()) for k, v in files.items())).encode()
+    ).hexdigest()
 
 
 class LoopbackHub(ThreadingHTTPServer):
@@ -35,7 +37,11 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos, self.blobs, self.requests, self.commits = {}, {}, [], 0
         self.faults = []  # (part of a path, a status or "drop" or "drop after"), each used once
         self.role = "write"
-        kept = {k: v for k, v in os.environ.items() if not k.upper().startswith("HF_") and "proxy" not in k.lower()}
+        kept = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.upper().startswith("HF_") and "proxy" not in k.lower()
+        }
         self.env = kept | {
             "HF_ENDPOINT": self.url,
             "HF_HOME": str(home),
@@ -91,16 +97,24 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.answer({"error": "Invalid credentials in Authorization header"}, 401)
         if path == "/api/whoami-v2":
-            return self.answer({"name": "me", "orgs": [], "auth": {"accessToken": {"role": hub.role}}})
+            return self.answer(
+                {"name": "me", "orgs": [], "auth": {"accessToken": {"role": hub.role}}}
+            )
         if path == "/api/validate-yaml":
             return self.answer({})
         if path == "/api/repos/create":
             asked = json.loads(self.body)
             name = f"{asked['organization']}/{asked['name']}"
             known = name in hub.repos
-            hub.repos.setdefault(name, Repo(private=bool(asked.get("private") or asked.get("visibility") == "private")))
+            hub.repos.setdefault(
+                name,
+                Repo(private=bool(asked.get("private") or asked.get("visibility") == "private")),
+            )
             return self.answer({"url": f"{hub.url}/{name}"}, 409 if known else 200)
-        found = re.fullmatch(r"(?:/api/(?:models|datasets)|/api|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+|paths-info)/([^/]+)(?:/(.*))?)?", path)
+        found = re.fullmatch(
+            r"(?:/api/(?:models|datasets)|/api|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+|paths-info)/([^/]+)(?:/(.*))?)?",
+            path,
+        )
         if not found or found[1] not in hub.repos:
             return self.answer({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
         return self.in_repo(*found.groups())
@@ -111,7 +125,10 @@ class Handler(BaseHTTPRequestHandler):
         hub, repo = self.server, self.server.repos[name]
         if verb == "info":
             objects = json.loads(self.body)["objects"]
-            actions = [one | {"actions": {"upload": {"href": f"{hub.url}/blobs/{one['oid']}"}}} for one in objects]
+            actions = [
+                one | {"actions": {"upload": {"href": f"{hub.url}/blobs/{one['oid']}"}}}
+                for one in objects
+            ]
             return self.answer({"transfer": "basic", "objects": actions})
         if verb == "branch":
             repo.branches.setdefault(revision, dict(repo.branches["main"]))
@@ -121,7 +138,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"error": "no revision"}, 404, X_Error_Code="RevisionNotFound")
         if verb == "preupload":
             asked = [one["path"] for one in json.loads(self.body)["files"]]
-            modes = [{"path": p, "uploadMode": "lfs" if p.endswith("tensors") else "regular", "shouldIgnore": False} for p in asked]
+            modes = [
+                {
+                    "path": p,
+                    "uploadMode": "lfs" if p.endswith("tensors") else "regular",
+                    "shouldIgnore": False,
+                }
+                for p in asked
+            ]
             return self.answer({"files": modes})
         if verb == "commit":
             return self.commit(name, revision, dict(files))
@@ -136,7 +160,9 @@ class Handler(BaseHTTPRequestHandler):
         if verb == "resolve":
             return self.download(repo, files, rest)
         siblings = [{"rfilename": p, "size": len(v)} for p, v in files.items()]
-        return self.answer({"id": name, "sha": commit_of(files), "private": repo.private, "siblings": siblings})
+        return self.answer(
+            {"id": name, "sha": commit_of(files), "private": repo.private, "siblings": siblings}
+        )
 
     def commit(self, name, branch, files):
         hub = self.server
@@ -151,8 +177,13 @@ class Handler(BaseHTTPRequestHandler):
         pull = "create_pr" in self.path
         hub.repos[name].branches["refs/pr/1" if pull else branch] = files
         hub.commits += 1
-        reply = {"commitUrl": f"{hub.url}/{name}/commit/{commit_of(files)}", "commitOid": commit_of(files)}
-        return self.answer(reply | ({"pullRequestUrl": f"{hub.url}/{name}/discussions/1"} if pull else {}))
+        reply = {
+            "commitUrl": f"{hub.url}/{name}/commit/{commit_of(files)}",
+            "commitOid": commit_of(files),
+        }
+        return self.answer(
+            reply | ({"pullRequestUrl": f"{hub.url}/{name}/discussions/1"} if pull else {})
+        )
 
     def download(self, repo, files, path):
         commit = {"X_Repo_Commit": commit_of(files)}
@@ -162,5 +193,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"error": "no file"}, 404, X_Error_Code="EntryNotFound", **commit)
         content, tag = files[path], f'"{hashlib.sha1(files[path]).hexdigest()}"'
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.answer(content[int(wanted[1]) : int(wanted[2]) + 1], 206, ETag=tag, **commit)
+            return self.answer(
+                content[int(wanted[1]) : int(wanted[2]) + 1], 206, ETag=tag, **commit
+            )
         return self.answer(content, ETag=tag, **commit)

@@ -22,7 +22,10 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8
 specs = st.tuples(st.lists(st.integers(0, 5), max_size=3), st.sampled_from(DTYPES), st.booleans())
 json_values = st.recursive(
     st.none() | st.integers(-2, 2**70) | st.floats() | st.sampled_from(["F32", "x"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["dtype", "shape", "data_offsets"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["dtype", "shape", "data_offsets"]), inner)
+    ),
 )
 
 
@@ -30,10 +33,15 @@ json_values = st.recursive(
 @settings(max_examples=60)
 def test_safetensors_reads_back_what_was_written(specs, limit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("written")
-    wanted = {f"层.{i}": (torch.rand(shape) * 9).to(dtype) for i, (shape, dtype, _) in enumerate(specs)}
+    wanted = {
+        f"层.{i}": (torch.rand(shape) * 9).to(dtype) for i, (shape, dtype, _) in enumerate(specs)
+    }
     save_file(wanted, folder / "source")
     stored = read_header(folder / "source")
-    entries = {name: stored[name] if spec[2] else held(wanted[name]) for name, spec in zip(wanted, specs, strict=True)}
+    entries = {
+        name: stored[name] if spec[2] else held(wanted[name])
+        for name, spec in zip(wanted, specs, strict=True)
+    }
     write_checkpoint(Checkpoint({"a": 1}, entries), folder, limit)
 
     torch.testing.assert_close(tensors(folder), wanted, atol=0, rtol=0)

@@ -36,7 +36,9 @@ def as_pickle(folder, change=lambda weights: weights, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("before", "after"), [(4, 2), (4, 1), (2, 1)])
 def test_mean_is_exact_and_touches_only_keys_and_values(dtype, before, after, tmp_path, out):
-    source = save_tiny(tmp_path / "source", "llama/biased", dtype, shard="20KB", num_key_value_heads=before)
+    source = save_tiny(
+        tmp_path / "source", "llama/biased", dtype, shard="20KB", num_key_value_heads=before
+    )
     gqa_convert.convert(source, out, kv_heads=after, method="mean", max_shard_size=30_000)
     old, new = tensors(source), tensors(out)
     assert old.keys() == new.keys()
@@ -46,7 +48,9 @@ def test_mean_is_exact_and_touches_only_keys_and_values(dtype, before, after, tm
             heads = tensor.float().unflatten(0, (after, -1, 12)).unbind(1)
             expected = (sum(heads) / len(heads)).flatten(0, 1).to(dtype)
         torch.testing.assert_close(new[name], expected, atol=0, rtol=0)
-    assert read_json(out / "config.json") == read_json(source / "config.json") | {"num_key_value_heads": after}
+    assert read_json(out / "config.json") == read_json(source / "config.json") | {
+        "num_key_value_heads": after
+    }
     load(out)
 
 
@@ -55,7 +59,10 @@ def test_first_keeps_first_heads_and_random_follows_the_seed(llama, tmp_path):
         gqa_convert.convert(llama, tmp_path / name, kv_heads=2, **options)
         return tensors(tmp_path / name)[K + "weight"]
 
-    assert torch.equal(keys("first", method="first"), tensors(llama)[K + "weight"].view(4, 8, 32)[::2].flatten(0, 1))
+    assert torch.equal(
+        keys("first", method="first"),
+        tensors(llama)[K + "weight"].view(4, 8, 32)[::2].flatten(0, 1),
+    )
     drawn = keys("a", method="random")
     assert torch.equal(drawn, keys("b", method="random"))
     assert not torch.equal(drawn, keys("c", method="random", seed=1))
@@ -71,13 +78,21 @@ def _linked(folder):
 AS_PEOPLE_HAVE_THEM = {
     "pickle": as_pickle,
     "old pickle": lambda f: as_pickle(f, _use_new_zipfile_serialization=False),
-    "strided pickle": lambda f: as_pickle(f, lambda w: {n: t.t().contiguous().t() for n, t in w.items()}),
+    "strided pickle": lambda f: as_pickle(
+        f, lambda w: {n: t.t().contiguous().t() for n, t in w.items()}
+    ),
     "no prefix": lambda f: resave(f, lambda w: {n.removeprefix("model."): t for n, t in w.items()}),
     "links": _linked,
-    "read-only": lambda f: [path.chmod(0o555 if path == f else 0o444) for path in (f, *f.iterdir())],
-    "stale index": lambda f: (f / f"{WEIGHTS}.index.json").write_text('{"weight_map": {"a": "gone"}}'),
+    "read-only": lambda f: [
+        path.chmod(0o555 if path == f else 0o444) for path in (f, *f.iterdir())
+    ],
+    "stale index": lambda f: (f / f"{WEIGHTS}.index.json").write_text(
+        '{"weight_map": {"a": "gone"}}'
+    ),
     "no tokenizer": lambda f: [path.unlink() for path in f.glob("tokenizer*")],
-    "config with a BOM": lambda f: (f / "config.json").write_text((f / "config.json").read_text(), "utf-8-sig", newline="\r\n"),
+    "config with a BOM": lambda f: (f / "config.json").write_text(
+        (f / "config.json").read_text(), "utf-8-sig", newline="\r\n"
+    ),
     "no KV-head key": lambda f: edit_json(f / "config.json", num_key_value_heads=None),
 }
 
@@ -95,16 +110,39 @@ def test_other_forms_give_the_same_model(form, source, pooled, out):
 def test_mixed_types_are_kept(source, out):
     resave(source, lambda w: {n: t if "norm" in n else t.bfloat16() for n, t in w.items()})
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
-    assert {n: t.dtype for n, t in tensors(out).items()} == {n: t.dtype for n, t in tensors(source).items()}
+    assert {n: t.dtype for n, t in tensors(out).items()} == {
+        n: t.dtype for n, t in tensors(source).items()
+    }
 
 
 def test_the_output_is_complete_and_holds_nothing_stale(source, out, tmp_path):
-    kept = ["LICENSE", "Notice.txt", "USE_POLICY.md", "chat_template.jinja", "additional_chat_templates/tools.jinja"]
-    left = ["consolidated.safetensors", "pytorch_model.bin", "optimizer.pt", "trainer_state.json", "a.gguf", "onnx/model.onnx", "adapter_config.json", "modeling.py", "README.md"]
+    kept = [
+        "LICENSE",
+        "Notice.txt",
+        "USE_POLICY.md",
+        "chat_template.jinja",
+        "additional_chat_templates/tools.jinja",
+    ]
+    left = [
+        "consolidated.safetensors",
+        "pytorch_model.bin",
+        "optimizer.pt",
+        "trainer_state.json",
+        "a.gguf",
+        "onnx/model.onnx",
+        "adapter_config.json",
+        "modeling.py",
+        "README.md",
+    ]
     for name in kept + left:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(f"---\nlicense: mit\n---\n{name}")
-    edit_json(source / "config.json", auto_map={"AutoModel": "modeling.Own"}, transformers_weights=WEIGHTS, own=[1])
+    edit_json(
+        source / "config.json",
+        auto_map={"AutoModel": "modeling.Own"},
+        transformers_weights=WEIGHTS,
+        own=[1],
+    )
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
 
     kept += ["tokenizer.json", "tokenizer_config.json", "generation_config.json"]
@@ -142,11 +180,15 @@ def _config(**changes):
 
 REFUSALS = {
     "is quantised": _config(quantization_config={"bits": 4}),
-    "k_proj.weight is I8": lambda f: resave(f, lambda w: w | {K + "weight": w[K + "weight"].char()}),
+    "k_proj.weight is I8": lambda f: resave(
+        f, lambda w: w | {K + "weight": w[K + "weight"].char()}
+    ),
     "GGUF": _only("model.Q4.gguf"),
     "only an adapter": _only("adapter_config.json"),
     "cut short": lambda f: os.truncate(f / WEIGHTS, 9000),
-    "LFS pointer": lambda f: (f / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "LFS pointer": lambda f: (f / WEIGHTS).write_text(
+        "version https://git-lfs.github.com/spec/v1\n"
+    ),
     "is missing from": lambda f: _index(f, "model-00002-of-00002.safetensors"),
     "points outside": lambda f: _index(f, "../elsewhere.safetensors"),
     "not safe": lambda f: as_pickle(f, lambda w: w | {"x": _Payload(f.parent / "ran")}),
@@ -155,7 +197,9 @@ REFUSALS = {
     "has 3 layers": _config(num_hidden_layers=3),
     "from 1 to 2,048": _config(num_hidden_layers=10**9),
     "not a whole number": _config(num_attention_heads="4"),
-    "up_proj.weight, which is missing": lambda f: resave(f, lambda w: {n: t for n, t in w.items() if "1.mlp.up" not in n}),
+    "up_proj.weight, which is missing": lambda f: resave(
+        f, lambda w: {n: t for n, t in w.items() if "1.mlp.up" not in n}
+    ),
     "does not generate text": _config(architectures=["LlamaForSequenceClassification"]),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "does not exist": shutil.rmtree,
@@ -195,7 +239,9 @@ def test_bad_flags_are_refused(flags, why, llama, out):
 def test_a_nan_is_reported_not_spread(method, source, text, out):
     resave(source, lambda w: w | {K + "weight": w[K + "weight"] * torch.nan})
     with pytest.raises(gqa_convert.GqaError, match="not finite"):
-        gqa_convert.convert(source, out, kv_heads=2, method=method, data=[text], calibration_tokens=1024)
+        gqa_convert.convert(
+            source, out, kv_heads=2, method=method, data=[text], calibration_tokens=1024
+        )
     assert not out.exists()
     result = cli("verify", source)
     assert result.exit_code == 1
@@ -204,10 +250,16 @@ def test_a_nan_is_reported_not_spread(method, source, text, out):
 
 def test_inspect_gives_the_known_cache_sizes(tmp_path):
     sizes = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "float16", **sizes}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama", "torch_dtype": "float16", **sizes})
+    )
     (tmp_path / "pytorch_model.bin").write_text("never read")
     choices = {one.kv_heads: one for one in gqa_convert.inspect(tmp_path, context=8192).choices}
-    assert [round(choices[n].cache_bytes_per_layer / 1e6, 1) for n in (32, 8, 1)] == [134.2, 33.6, 4.2]
+    assert [round(choices[n].cache_bytes_per_layer / 1e6, 1) for n in (32, 8, 1)] == [
+        134.2,
+        33.6,
+        4.2,
+    ]
     assert [n for n, one in choices.items() if one.recommended] == [16]
     assert choices[8].parameters_saved == 32 * 2 * 24 * 128 * 4096
     assert choices[4].tensor_parallel == [1, 2, 4]
@@ -234,11 +286,17 @@ def test_verify_fails_on_a_tensor_that_transformers_ignores(source):
     resave(source, lambda w: w | {"model.extra": torch.ones(1)})
     result = cli("verify", source, "--json")
     assert result.exit_code == 1
-    assert [one["name"] for one in json.loads(result.stdout)["checks"] if not one["passed"]] == ["no unexpected tensor"]
+    assert [one["name"] for one in json.loads(result.stdout)["checks"] if not one["passed"]] == [
+        "no unexpected tensor"
+    ]
 
 
 def test_a_config_cannot_name_code_to_run(source, text):
-    edit_json(source / "config.json", _attn_implementation="some/kernel", auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"})
+    edit_json(
+        source / "config.json",
+        _attn_implementation="some/kernel",
+        auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"},
+    )
     (source / "own.py").write_text("raise SystemExit('the checkpoint ran')")
     assert gqa_convert.verify(source).ok
     assert gqa_convert.evaluate(source, data=[text]).perplexity > 1

@@ -1,10 +1,16 @@
 """The contract that every family keeps under every method."""
 
-import shutil
-
 import pytest
 import torch
-from tiny import KV, ROWS, SIZES, TOKENS, edit_json, load, logits, read_json, save_tiny, some_tokens, tensors
+from tiny import (
+    edit_json,
+    load,
+    logits,
+    save_tiny,
+    some_tokens,
+    tensors,
+)
+from tiny_models import ROWS
 from torch.testing import assert_close
 from transformers import AutoConfig
 
@@ -41,17 +47,29 @@ def with_equal_heads(source, kv_heads, folder):
 
     def equalised(layer):
         attention = read_attention(model.checkpoint, model.layout, layer)
-        parts = {n: p[::size].repeat_interleave(size, 0) for n, p in attention.parts.items() if n in KV_PARTS}
+        parts = {
+            n: p[::size].repeat_interleave(size, 0)
+            for n, p in attention.parts.items()
+            if n in KV_PARTS
+        }
         return attention.updated(parts)
 
     folder.mkdir()
-    model.save(regrouped(model.checkpoint, model.layout, model.layout.kv_heads, equalised), folder, 10**9)
+    model.save(
+        regrouped(model.checkpoint, model.layout, model.layout.kv_heads, equalised), folder, 10**9
+    )
     return folder
 
 
 def assert_decodes(folder, kv_heads):
     model, tokens = load(folder), some_tokens(2, 20)
-    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "max_new_tokens": 3,
+        "min_new_tokens": 3,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     mask = torch.ones_like(tokens)
     mask[1, :5] = 0
     made = model.generate(tokens, attention_mask=mask, **options)
@@ -80,7 +98,9 @@ def test_every_method_decodes_and_fit_is_best(source, text, tmp_path):
     count, kl = fewer(source), {}
     for method in ("random", "mean", "fit"):
         out = tmp_path / method
-        result = gqa_convert.convert(source, out, kv_heads=count, method=method, data=[text], max_kl=1e9, **SHORT)
+        result = gqa_convert.convert(
+            source, out, kv_heads=count, method=method, data=[text], max_kl=1e9, **SHORT
+        )
         kl[method] = result.quality.kl
         assert_decodes(out, count)
     assert kl["fit"] < 0.8 * min(kl["mean"], kl["random"])
@@ -115,7 +135,14 @@ def test_every_listed_family_has_a_row():
 _BY_NAME_ONLY = ("falcon", "gpt_bigcode", "stablelm/normed", "olmo")
 
 
-@pytest.mark.parametrize("row", [r for r in ROWS if r.split("/")[0] in FAMILIES and r not in _BY_NAME_ONLY and "falcon" not in r])
+@pytest.mark.parametrize(
+    "row",
+    [
+        r
+        for r in ROWS
+        if r.split("/")[0] in FAMILIES and r not in _BY_NAME_ONLY and "falcon" not in r
+    ],
+)
 def test_records_agree_with_experiment(row, tmp_path):
     model = open_model(open_source(save_tiny(tmp_path / "source", row)))
     found, record = examine(model.checkpoint.config), model.layout.family
@@ -123,7 +150,11 @@ def test_records_agree_with_experiment(row, tmp_path):
         assert getattr(found, name) == getattr(record, name), name
 
 
-@pytest.mark.parametrize("family", [one for name, one in FAMILIES.items() if name != GROUPED_BIGCODE], ids=lambda one: one.model_type)
+@pytest.mark.parametrize(
+    "family",
+    [one for name, one in FAMILIES.items() if name != GROUPED_BIGCODE],
+    ids=lambda one: one.model_type,
+)
 def test_defaults_are_those_of_transformers(family):
     stock = AutoConfig.for_model(family.model_type)
     assert {key: getattr(stock, key) for key in family.defaults} == family.defaults
@@ -135,7 +166,9 @@ def test_custom_code_is_opt_in_and_exact(row, text, out, tmp_path):
     equal = with_equal_heads(save_tiny(tmp_path / "source", row), 2, tmp_path / "equal")
     with pytest.raises(gqa_convert.RefusedError, match="--custom-code"):
         gqa_convert.convert(tmp_path / "source", out, kv_heads=2, method="mean")
-    gqa_convert.convert(equal, out, kv_heads=2, custom_code=True, data=[text], uptrain_tokens=256, **SHORT)
+    gqa_convert.convert(
+        equal, out, kv_heads=2, custom_code=True, data=[text], uptrain_tokens=256, **SHORT
+    )
     assert_close(logits(out), logits(equal), atol=3e-3, rtol=1e-3)
     assert_decodes(out, 2)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import tiny_model
+from tiny_models import tiny_model
 from torch.testing import assert_close
 
 from gqa_convert.checkpoint.tensors import Checkpoint, held
@@ -38,7 +38,9 @@ def random_attention(form, kv_heads, queries, biased):
 def equal_in_groups(form, shape, biased):
     groups, size, queries = shape
     small = random_attention(form, groups, size * queries, biased)
-    return small.updated({n: p.repeat_interleave(size, 0) for n, p in small.parts.items() if n in KV_PARTS})
+    return small.updated(
+        {n: p.repeat_interleave(size, 0) for n, p in small.parts.items() if n in KV_PARTS}
+    )
 
 
 def disguised(attention):
@@ -51,7 +53,12 @@ def disguised(attention):
     scalars = torch.polar(0.5 + torch.rand(count, len(re)), 6 * torch.rand(count, len(re)))
     keys[:, re, re] = keys[:, im, im] = scalars.real
     keys[:, re, im], keys[:, im, re] = -scalars.imag, scalars.imag
-    for name, maps in {"k": keys, "v": values, "q": keys.inverse().mT, "o": values.inverse().mT}.items():
+    for name, maps in {
+        "k": keys,
+        "v": values,
+        "q": keys.inverse().mT,
+        "o": values.inverse().mT,
+    }.items():
         for part in {name, f"{name}_bias"} & parts.keys() - {"o_bias"}:
             repeated = maps.repeat_interleave(len(parts[part]) // count, 0)
             parts[part] = torch.einsum("hab,hb...->ha...", repeated, parts[part])
@@ -90,8 +97,12 @@ class OracleLesson:
 @pytest.mark.parametrize("row", ["llama", "llama/biased", "phi", "phi3", "glm"])
 def test_the_oracle_is_transformers_attention(row):
     model, x = tiny_model(row, num_key_value_heads=2), torch.randn(2, 9, 32)
-    checkpoint = Checkpoint(model.config.to_dict(), {n: held(t) for n, t in model.state_dict().items()})
-    attention = read_attention(checkpoint, resolve(FAMILIES[model.config.model_type], checkpoint), 1)
+    checkpoint = Checkpoint(
+        model.config.to_dict(), {n: held(t) for n, t in model.state_dict().items()}
+    )
+    attention = read_attention(
+        checkpoint, resolve(FAMILIES[model.config.model_type], checkpoint), 1
+    )
     turns = model.model.rotary_emb(x, torch.arange(9)[None])
     expected = model.model.layers[1].self_attn(x, position_embeddings=turns, attention_mask=None)[0]
     assert_close(oracle.attend(attention, x), expected)
@@ -160,5 +171,7 @@ def test_pairs_are_matched_at_the_lowest_cost(seed):
     def cost(pairs):
         return table[pairs[:, 0], pairs[:, 1]]
 
-    lowest = min(cost(torch.tensor(order).view(3, 2)).sum() for order in itertools.permutations(range(6)))
+    lowest = min(
+        cost(torch.tensor(order).view(3, 2)).sum() for order in itertools.permutations(range(6))
+    )
     assert_close(cost(best_groups(cost, 6, 2)).sum(), lowest)

@@ -12,21 +12,34 @@ from tiny import edit_json, process, same_weights
 from gqa_convert.report.blocks import Table, markdown
 
 REPO = "me/model"
-OLD = {"model-00001-of-00002.safetensors": b"x", "pytorch_model.bin": b"x", "chat_template.jinja": b"x", "NOTES.md": b"mine"}
+OLD = {
+    "model-00001-of-00002.safetensors": b"x",
+    "pytorch_model.bin": b"x",
+    "chat_template.jinja": b"x",
+    "NOTES.md": b"mine",
+}
 
 
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_a_hub_source_downloads_only_what_it_needs_and_works_offline(hub, llama, pooled, out, tmp_path):
+def test_a_hub_source_downloads_only_what_it_needs_and_works_offline(
+    hub, llama, pooled, out, tmp_path
+):
     hub.add("me/source", files_of(llama) | {"pytorch_model.bin": b"x", "onnx/model.onnx": b"x"})
 
     def downloads():
-        return {path.rpartition("/")[2] for verb, path, part in hub.requests if verb == "GET" and "/resolve/" in path and not part}
+        return {
+            path.rpartition("/")[2]
+            for verb, path, part in hub.requests
+            if verb == "GET" and "/resolve/" in path and not part
+        }
 
     words = ("convert", "me/source", out, "--kv-heads", 2, "--method", "mean", "--revision", "main")
-    assert json.loads(process("inspect", "me/source", "--json", env=hub.env).stdout)["parameters"] > 0
+    assert (
+        json.loads(process("inspect", "me/source", "--json", env=hub.env).stdout)["parameters"] > 0
+    )
     assert process(*words, "--dry-run", env=hub.env).returncode == 0
     assert downloads() == {"config.json"}
     assert process(*words, env=hub.env).returncode == 0
@@ -39,7 +52,12 @@ def test_a_hub_source_downloads_only_what_it_needs_and_works_offline(hub, llama,
 
 @pytest.mark.parametrize(
     ("words", "why"),
-    [(["me/none"], "neither a folder nor"), (["me/gated"], "is gated"), (["me/gguf"], "GGUF"), (["me/gguf", "--revision", "v9"], "no such revision")],
+    [
+        (["me/none"], "neither a folder nor"),
+        (["me/gated"], "is gated"),
+        (["me/gguf"], "GGUF"),
+        (["me/gguf", "--revision", "v9"], "no such revision"),
+    ],
 )
 def test_unusable_repos_are_refused(words, why, hub):
     hub.add("me/gated", {"config.json": b"{}"}, gated=True)
@@ -61,15 +79,26 @@ def test_a_push_is_private_and_holds_only_the_model(hub, fitted, out, tmp_path):
     files = hub.files(REPO)
     assert (hub.repos[REPO].private, hub.commits) == (True, 1)
     assert files.keys() == {*files_of(fitted), "README.md"}
-    assert not any(word.encode() in raw for raw in files.values() for word in (str(tmp_path.parent), "hf_loopback"))
+    assert not any(
+        word.encode() in raw
+        for raw in files.values()
+        for word in (str(tmp_path.parent), "hf_loopback")
+    )
     card = files["README.md"].decode()
     assert "base_model" not in yaml.safe_load(card.split("---\n")[1])
-    assert all(words in card for words in ("LoRA", "Verdict", "Cache per token", f'from_pretrained("{REPO}")'))
+    assert all(
+        words in card
+        for words in ("LoRA", "Verdict", "Cache per token", f'from_pretrained("{REPO}")')
+    )
 
 
 @pytest.mark.parametrize(
     ("existing", "flags", "why"),
-    [({"files": {}, "private": False}, [], "Add --public"), ({"files": OLD}, [], "Add --overwrite"), ({"files": OLD, "private": False}, ["--public"], "Add --overwrite")],
+    [
+        ({"files": {}, "private": False}, [], "Add --public"),
+        ({"files": OLD}, [], "Add --overwrite"),
+        ({"files": OLD, "private": False}, ["--public"], "Add --overwrite"),
+    ],
 )
 def test_existing_repos_are_protected(existing, flags, why, hub, fitted):
     hub.add(REPO, **existing)
@@ -77,7 +106,10 @@ def test_existing_repos_are_protected(existing, flags, why, hub, fitted):
     assert (result.returncode, why in result.stderr, hub.commits) == (2, True, 0)
 
 
-@pytest.mark.parametrize(("flags", "branch"), [([], "main"), (["--revision", "gqa"], "gqa"), (["--create-pr"], "refs/pr/1")])
+@pytest.mark.parametrize(
+    ("flags", "branch"),
+    [([], "main"), (["--revision", "gqa"], "gqa"), (["--create-pr"], "refs/pr/1")],
+)
 def test_overwriting_removes_stale_files_in_one_commit(flags, branch, hub, fitted):
     hub.add(REPO, OLD)
     assert process("push", fitted, REPO, "--overwrite", *flags, env=hub.env).returncode == 0
@@ -88,7 +120,11 @@ def test_overwriting_removes_stale_files_in_one_commit(flags, branch, hub, fitte
 def test_poor_models_need_a_flag(hub, llama, pooled, fitted, out, tmp_path):
     collapsed = shutil.copytree(fitted, tmp_path / "collapsed")
     manifest = collapsed / "gqa_convert.json"
-    edit_json(manifest, quality=json.loads(manifest.read_text())["quality"] | {"verdict": "collapsed", "perplexity": "inf"})
+    edit_json(
+        manifest,
+        quality=json.loads(manifest.read_text())["quality"]
+        | {"verdict": "collapsed", "perplexity": "inf"},
+    )
     early = ("convert", llama, out, "--kv-heads", 2, "--method", "mean", "--push", REPO)
     for words in (("push", pooled, REPO), ("push", collapsed, REPO), early):
         result = process(*words, env=hub.env)
@@ -100,15 +136,42 @@ def test_poor_models_need_a_flag(hub, llama, pooled, fitted, out, tmp_path):
     assert b"was not measured" in hub.files(REPO)["README.md"]
 
 
-@pytest.mark.parametrize(("token", "role", "why"), [("", "write", "no Hub token"), ("hf_wrong", "write", "(401)"), (None, "read", "only read")])
+@pytest.mark.parametrize(
+    ("token", "role", "why"),
+    [("", "write", "no Hub token"), ("hf_wrong", "write", "(401)"), (None, "read", "only read")],
+)
 def test_credentials_are_checked_before_the_work(token, role, why, hub, llama, out):
     hub.role = role
     env = hub.env | ({} if token is None else {"HF_TOKEN": token})
-    result = process("convert", llama, out, "--kv-heads", 2, "--method", "mean", "--allow-poor", "--push", REPO, env=env)
-    assert (result.returncode, why in result.stderr, out.exists()) == (2, True, False), result.stderr
+    result = process(
+        "convert",
+        llama,
+        out,
+        "--kv-heads",
+        2,
+        "--method",
+        "mean",
+        "--allow-poor",
+        "--push",
+        REPO,
+        env=env,
+    )
+    assert (result.returncode, why in result.stderr, out.exists()) == (2, True, False), (
+        result.stderr
+    )
 
 
-@pytest.mark.parametrize("fault", [("/commit", 429), ("/commit", 503), ("/commit", "drop"), ("/commit", "drop after"), ("/blobs", 500), ("whoami", 429)])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("/commit", 429),
+        ("/commit", 503),
+        ("/commit", "drop"),
+        ("/commit", "drop after"),
+        ("/blobs", 500),
+        ("whoami", 429),
+    ],
+)
 def test_passing_faults_are_retried(fault, hub, fitted):
     hub.faults.append(fault)
     result = process("push", fitted, REPO, env=hub.env)
@@ -117,14 +180,37 @@ def test_passing_faults_are_retried(fault, hub, fitted):
 
 def test_a_forbidden_push_keeps_the_local_model(hub, llama, pooled, out):
     hub.faults.append(("/commit", 403))
-    result = process("convert", llama, out, "--kv-heads", 2, "--method", "mean", "--allow-poor", "--push", REPO, env=hub.env)
-    assert (result.returncode, "(403)" in result.stderr, "is safe in" in result.stderr) == (2, True, True)
+    result = process(
+        "convert",
+        llama,
+        out,
+        "--kv-heads",
+        2,
+        "--method",
+        "mean",
+        "--allow-poor",
+        "--push",
+        REPO,
+        env=hub.env,
+    )
+    assert (result.returncode, "(403)" in result.stderr, "is safe in" in result.stderr) == (
+        2,
+        True,
+        True,
+    )
     assert same_weights(out, pooled)
 
 
 def test_a_recipe_goes_from_the_hub_through_its_gates_to_the_hub(hub, llama, text, tmp_path):
-    hub.add("me/source", files_of(llama) | {"README.md": b"---\nlicense: other\nlicense_name: ours\n---\nScores 99 on MMLU."})
-    recipe = f"model: me/source\nout: out\nkv_heads: 2\ndata: {text}\ncalibration_tokens: 2k\nuptrain_tokens: 2k\npush: {REPO}\n"
+    hub.add(
+        "me/source",
+        files_of(llama)
+        | {"README.md": b"---\nlicense: other\nlicense_name: ours\n---\nScores 99 on MMLU."},
+    )
+    recipe = (
+        f"model: me/source\nout: out\nkv_heads: 2\ndata: {text}\ncalibration_tokens: "
+        f"2k\nuptrain_tokens: 2k\npush: {REPO}\n"
+    )
     (path := tmp_path / "recipe.yaml").write_text(recipe + "max_kl: 1e-9")
     assert process("run", path, env=hub.env).returncode == 3
     assert REPO not in hub.repos
@@ -134,9 +220,15 @@ def test_a_recipe_goes_from_the_hub_through_its_gates_to_the_hub(hub, llama, tex
         result = process("run", path, env=hub.env)
         assert (result.returncode, hub.commits) == (0, 1), result.stderr
     card = hub.files(REPO)["README.md"].decode()
-    assert yaml.safe_load(card.split("---\n")[1]).items() >= {"base_model": "me/source", "license": "other", "license_name": "ours"}.items()
+    assert (
+        yaml.safe_load(card.split("---\n")[1]).items()
+        >= {"base_model": "me/source", "license": "other", "license_name": "ours"}.items()
+    )
     assert "MMLU" not in card
-    code = f"import transformers as t; print(t.AutoModelForCausalLM.from_pretrained('{REPO}').config.num_key_value_heads)"
+    code = (
+        "import transformers as t; "
+        f"print(t.AutoModelForCausalLM.from_pretrained('{REPO}').config.num_key_value_heads)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], env=hub.env, text=True) == "2\n"
 
 
@@ -144,6 +236,10 @@ def test_names_stay_text_in_markdown():
     from markdown_it import MarkdownIt
 
     name = "<img src=x> [a](http://b) *c* | `d` @e\n# f"
-    html = MarkdownIt("commonmark").enable("table").render(markdown([name, "- g", Table([name], [[name]])]))
+    html = (
+        MarkdownIt("commonmark")
+        .enable("table")
+        .render(markdown([name, "- g", Table([name], [[name]])]))
+    )
     assert not any(tag in html for tag in ("<img", "<a ", "<em", "<code", "<h1", "<li", "@e"))
     assert html.count("&lt;img src=x&gt; [a](http://b) *c* | `d`") == 3

@@ -37,7 +37,9 @@ def test_figures_agree_with_a_plain_loop(bos, text, tmp_path, out):
     assert result.reference_perplexity == pytest.approx(theirs.loss.exp().item(), rel=1e-4)
     assert result.kl == pytest.approx(kl.mean().item(), rel=1e-4)
     assert result.kl_se == pytest.approx(kl.std().item() / 5**0.5, rel=1e-3)
-    assert result.top1_agreement == pytest.approx((a.argmax(-1) == b.argmax(-1)).float().mean().item())
+    assert result.top1_agreement == pytest.approx(
+        (a.argmax(-1) == b.argmax(-1)).float().mean().item()
+    )
     assert result.worst_window.index == kl.argmax()
 
 
@@ -46,7 +48,9 @@ def test_a_model_against_itself_on_sampled_text(llama):
     assert (result["kl"], result["top1_agreement"], result["verdict"]) == (0, 1, "close")
     assert result["sampled"]
     assert result["probes_left_out"] == ["copy", "needle"]
-    assert [one["continuation"] for one in result["samples"]] == [one["reference_continuation"] for one in result["samples"]]
+    assert [one["continuation"] for one in result["samples"]] == [
+        one["reference_continuation"] for one in result["samples"]
+    ]
     assert "text sampled from llama" in cli("eval", llama, "--samples").stdout
 
 
@@ -61,7 +65,9 @@ def test_spilling_to_disk_changes_nothing(llama, pooled, fitted, text, out, monk
 @pytest.fixture
 def suite(text, tmp_path):
     tokens = Tokens(open_source(save_tiny(tmp_path / "chat", "llama", chat=True)))
-    return tokens, build_suite(data_supply([find_data(text)], None, tokens), Lengths(4096, 256, 2), 512, 0)
+    return tokens, build_suite(
+        data_supply([find_data(text)], None, tokens), Lengths(4096, 256, 2), 512, 0
+    )
 
 
 def test_every_needle_stands_before_its_question(suite):
@@ -84,7 +90,9 @@ def test_losing_long_range_retrieval_shows_in_the_verdict(suite):
     def sheet(reach):
         scores = []
         for item in suite.items:
-            right = torch.arange(item.scored.shape[1]) < (reach if item.kind != "chat" else reach // 40)
+            right = torch.arange(item.scored.shape[1]) < (
+                reach if item.kind != "chat" else reach // 40
+            )
             guess = torch.where(right, item.batch.tokens, 0)
             scores.append(Scores(torch.ones(guess.shape), guess, torch.zeros(guess.shape)))
         return Sheet(suite, scores)
@@ -100,7 +108,15 @@ def test_losing_long_range_retrieval_shows_in_the_verdict(suite):
 
 @pytest.mark.parametrize(
     ("ratio", "retrieval", "expected"),
-    [(1.1, 0.9, "close"), (1.11, 1, "degraded"), (1, 0.89, "degraded"), (10, 1, "degraded"), (10.1, 1, "collapsed"), (math.nan, 1, "collapsed"), (math.inf, None, "collapsed")],
+    [
+        (1.1, 0.9, "close"),
+        (1.11, 1, "degraded"),
+        (1, 0.89, "degraded"),
+        (10, 1, "degraded"),
+        (10.1, 1, "collapsed"),
+        (math.nan, 1, "collapsed"),
+        (math.inf, None, "collapsed"),
+    ],
 )
 def test_verdicts(ratio, retrieval, expected):
     assert verdict(ratio, retrieval) == expected
@@ -111,7 +127,10 @@ def test_gates(llama, text):
     gates = Gates(max_kl=0.1, max_ppl_ratio=1.1, min_retrieval=0.9)
 
     def passed(gates=gates, **changes):
-        return [gate.passed for gate in apply_gates(gates, replace(good, **changes), reject_collapse=True)]
+        return [
+            gate.passed
+            for gate in apply_gates(gates, replace(good, **changes), reject_collapse=True)
+        ]
 
     assert passed() == [True] * 3
     assert passed(kl=0.2, retrieval=0.5) == [False, True, False]
@@ -126,7 +145,9 @@ def test_a_failed_gate_exits_3_with_the_full_result(llama, pooled, text):
     result = cli("eval", pooled, "--reference", llama, "--data", text, "--max-kl", 0.001, "--json")
     found = json.loads(result.stdout)
     assert result.exit_code == 3
-    assert found["gates"] == [{"name": "max_kl", "limit": 0.001, "value": found["kl"], "passed": False}]
+    assert found["gates"] == [
+        {"name": "max_kl", "limit": 0.001, "value": found["kl"], "passed": False}
+    ]
     assert cli("eval", pooled, "--max-kl", 1).exit_code == 2
 
 
@@ -137,12 +158,32 @@ def test_different_tokenizers_are_refused(llama, tmp_path):
 
 
 def test_bench_measures_the_real_cache(llama, pooled):
-    words = ("bench", pooled, "--reference", llama, "--context", "32,128", "--batch", 1, "--batch", 64)
+    words = (
+        "bench",
+        pooled,
+        "--reference",
+        llama,
+        "--context",
+        "32,128",
+        "--batch",
+        1,
+        "--batch",
+        64,
+    )
     result = json.loads(cli(*words, "--json").stdout)
     for ours, theirs in zip(result["timings"], result["reference_timings"], strict=True):
-        assert theirs["cache_bytes"] == 2 * ours["cache_bytes"] == 512 * ours["context"] * ours["batch"]
+        assert (
+            theirs["cache_bytes"]
+            == 2 * ours["cache_bytes"]
+            == 512 * ours["context"] * ours["batch"]
+        )
         assert not ours["copies_kv"]
-    assert result["timings"][0]["predicted_speedup"] < 1.2 < 1.9 < result["timings"][-1]["predicted_speedup"]
+    assert (
+        result["timings"][0]["predicted_speedup"]
+        < 1.2
+        < 1.9
+        < result["timings"][-1]["predicted_speedup"]
+    )
     assert "the weights are the bottleneck" in cli(*words).stdout
 
 

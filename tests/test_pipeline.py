@@ -33,10 +33,14 @@ def test_a_sweep_resumes_and_keeps_what_convert_would_make(llama, fitted, text, 
     assert (two.kv_heads, one.kv_heads, out.exists()) == (2, 1, False)
 
     limit = (two.quality.kl + one.quality.kl) / 2
-    result = cli("sweep", llama, out, "--data", text, "--calibration-tokens", 4096, "--max-kl", limit)
+    result = cli(
+        "sweep", llama, out, "--data", text, "--calibration-tokens", 4096, "--max-kl", limit
+    )
     assert "Recommended: 2 KV heads" in result.stdout
     assert same_weights(out / "model", fitted)
-    assert [float(row["kl"]) for row in csv.DictReader((out / "sweep.csv").read_text().splitlines())] == [two.quality.kl, one.quality.kl]
+    assert [
+        float(row["kl"]) for row in csv.DictReader((out / "sweep.csv").read_text().splitlines())
+    ] == [two.quality.kl, one.quality.kl]
     assert read_json(out / "gqa_sweep.json")["recommended"] == 2
     assert (out / "sweep.png").read_bytes().startswith(b"\x89PNG")
     gqa_convert.run(out / "model" / "gqa_convert.json", out=tmp_path / "again")
@@ -53,13 +57,21 @@ def test_a_sweep_runs_the_source_once_for_any_number_of_counts(llama, text, tmp_
     monkeypatch.setattr(Network, "load", counting)
     for counts in ([2], [2, 1]):
         loads.append(0)
-        gqa_convert.sweep(llama, tmp_path / str(counts), kv_heads=counts, data=[text], calibration_tokens=1024)
+        gqa_convert.sweep(
+            llama, tmp_path / str(counts), kv_heads=counts, data=[text], calibration_tokens=1024
+        )
     assert loads[0] == loads[1] > 0
 
 
 @pytest.mark.parametrize(
     ("ratios", "expected", "why"),
-    [([1.02, 1.08, 2], 8, "stays close"), ([1.2, 1.3, 9], 8, "knee"), ([1.2, 4, 9], 16, "knee"), ([2, 50, 90], 16, "knee"), ([20, 50, 90], 16, "none is usable")],
+    [
+        ([1.02, 1.08, 2], 8, "stays close"),
+        ([1.2, 1.3, 9], 8, "knee"),
+        ([1.2, 4, 9], 16, "knee"),
+        ([2, 50, 90], 16, "knee"),
+        ([20, 50, 90], 16, "none is usable"),
+    ],
 )
 def test_recommendations(ratios, expected, why, llama, text):
     quality = gqa_convert.evaluate(llama, data=[text], windows=1)
@@ -68,7 +80,11 @@ def test_recommendations(ratios, expected, why, llama, text):
             kv_heads=count,
             cache_bytes_per_token=count,
             decode_tokens_per_second=None,
-            quality=replace(quality, perplexity_ratio=ratio, verdict="close" if ratio <= 1.1 else "degraded" if ratio <= 10 else "collapsed"),
+            quality=replace(
+                quality,
+                perplexity_ratio=ratio,
+                verdict="close" if ratio <= 1.1 else "degraded" if ratio <= 10 else "collapsed",
+            ),
             gates=[],
         )
         for count, ratio in zip((16, 8, 4), ratios, strict=True)
@@ -78,10 +94,20 @@ def test_recommendations(ratios, expected, why, llama, text):
 
 
 def test_a_recipe_as_people_save_it_has_the_flags_names_and_defaults(tmp_path):
-    text = "# 配方\nmodel: me/source\n\nout: 输出 1\nkv-heads: 2\ndata: [a.txt, me/corpus]\nuptrain_tokens: 1.5M\nmax_kl: 1e-2\npublic: yes\nrevision: 1.10\ncontext:\n"
+    text = (
+        "# 配方\nmodel: me/source\n\nout: 输出 1\nkv-heads: 2\ndata: [a.txt, "
+        "me/corpus]\nuptrain_tokens: 1.5M\nmax_kl: 1e-2\npublic: yes\nrevision: 1.10\ncontext:\n"
+    )
     (path := tmp_path / "R.YML").write_text(text, "utf-8-sig", newline="\r\n")
     assert read_recipe(path, {}) == Convert(
-        "me/source", tmp_path / "输出 1", kv_heads=2, data=[tmp_path / "a.txt", "me/corpus"], uptrain_tokens=1_500_000, max_kl=0.01, public=True, revision="1.10"
+        "me/source",
+        tmp_path / "输出 1",
+        kv_heads=2,
+        data=[tmp_path / "a.txt", "me/corpus"],
+        uptrain_tokens=1_500_000,
+        max_kl=0.01,
+        public=True,
+        revision="1.10",
     )
 
 
@@ -108,7 +134,10 @@ def test_bad_recipes_are_refused(text, why, tmp_path):
         gqa_convert.run(tmp_path / "r.yaml")
 
 
-@given(key=st.sampled_from(["data", "seed", "report", "max_kl", "public", "push", ""]), value=st.text("ab1.-~*&!:[]{}, \n\"'\0", max_size=8))
+@given(
+    key=st.sampled_from(["data", "seed", "report", "max_kl", "public", "push", ""]),
+    value=st.text("ab1.-~*&!:[]{}, \n\"'\0", max_size=8),
+)
 @settings(max_examples=300)
 def test_any_recipe_is_read_or_refused(key, value, tmp_path_factory):
     (path := tmp_path_factory.getbasetemp() / "fuzzed.yaml").write_text(f"{RECIPE}{key}: {value}")

@@ -81,7 +81,11 @@ def test_parquet_and_folders_give_the_same_text(tokens, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "row", [{"messages": CHAT}, {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}]
+    "row",
+    [
+        {"messages": CHAT},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+    ],
 )
 def test_conversations_go_through_the_template(row, tokens, llama, tmp_path):
     (path := tmp_path / "chat.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
@@ -116,7 +120,9 @@ def test_unreadable_files_name_the_cause(name, content, why, tokens, tmp_path):
 
 def test_reading_in_pieces_gives_the_whole_texts_tokens(tokens, text, monkeypatch):
     monkeypatch.setattr("gqa_convert.text.data._READ", 97)
-    assert Corpus(find_data(text), None, tokens).first(10**7).tolist() == tokens.encode(text.read_text())
+    assert Corpus(find_data(text), None, tokens).first(10**7).tolist() == tokens.encode(
+        text.read_text()
+    )
 
 
 def test_only_what_is_needed_is_read(tokens, tmp_path):
@@ -171,6 +177,10 @@ def test_the_mixture_has_repeats_openings_and_long_positions(tokens):
     batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, seed=0))
     assert 40_000 - 256 < sum(batch.tokens.numel() for batch in batches) <= 40_000
     assert {batch.tokens.shape[1] for batch in batches} >= {8, 256, 1024}
-    assert 1024 < max(int(batch.positions.max()) for batch in batches if batch.positions is not None) < 4096
+    assert (
+        1024
+        < max(int(batch.positions.max()) for batch in batches if batch.positions is not None)
+        < 4096
+    )
     row = batches[1].tokens[0]
     assert any(torch.equal(row[:span], row[span : 2 * span]) for span in range(16, 128))

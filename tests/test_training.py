@@ -21,12 +21,16 @@ from gqa_convert.training.pair import Objective, load_pair
 
 
 def pair_of(student, teacher, train):
-    return load_pair(*(open_model(open_source(one)) for one in (student, teacher)), train, torch.device("cpu"))
+    return load_pair(
+        *(open_model(open_source(one)) for one in (student, teacher)), train, torch.device("cpu")
+    )
 
 
 @pytest.mark.parametrize("distill", [True, False])
 @pytest.mark.parametrize("recompute_above", [0, 999])
-def test_the_chunked_loss_has_the_plain_gradient(distill, recompute_above, tmp_path, out, monkeypatch):
+def test_the_chunked_loss_has_the_plain_gradient(
+    distill, recompute_above, tmp_path, out, monkeypatch
+):
     monkeypatch.setattr("gqa_convert.measure.scores._CHUNK_LOGITS", 1)
     source, tokens = save_tiny(tmp_path / "source", "llama/biased"), some_tokens(2, 50)
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
@@ -35,7 +39,10 @@ def test_the_chunked_loss_has_the_plain_gradient(distill, recompute_above, tmp_p
     surrogate.backward()
 
     student = load(out).requires_grad_()
-    output, taught = student(tokens, labels=tokens), load(source)(tokens).logits[:, :-1].log_softmax(-1)
+    output, taught = (
+        student(tokens, labels=tokens),
+        load(source)(tokens).logits[:, :-1].log_softmax(-1),
+    )
     kl = (taught.exp() * (taught - output.logits[:, :-1].log_softmax(-1))).sum(-1).mean()
     (expected := kl if distill else output.loss).backward()
     assert loss / 98 == pytest.approx(expected.item(), rel=1e-3)
@@ -49,7 +56,11 @@ def test_frozen_weights_are_shared_and_trained_ones_are_fp32(tmp_path, out):
     pair = pair_of(out, source, "attention")
     theirs = dict(pair.teacher.module.named_parameters())
     for name, weight in pair.student.module.named_parameters():
-        assert (weight.data_ptr() == theirs[name].data_ptr()) == ("self_attn" not in name) == (name not in pair.trained)
+        assert (
+            (weight.data_ptr() == theirs[name].data_ptr())
+            == ("self_attn" not in name)
+            == (name not in pair.trained)
+        )
     assert {weight.dtype for weight in pair.trained.values()} == {torch.float32}
 
 
@@ -60,8 +71,13 @@ def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path
     assert result.training.held_out_after < 0.9 * result.training.held_out_before
     before, after = tensors(tmp_path / "mean"), tensors(out)
     assert {one.dtype for one in after.values()} == {torch.bfloat16}
-    assert all(torch.equal(before[name], one) == ("self_attn" not in name) for name, one in after.items())
-    assert [step["command"] for step in read_json(out / "gqa_convert.json")["steps"]] == ["convert", "uptrain"]
+    assert all(
+        torch.equal(before[name], one) == ("self_attn" not in name) for name, one in after.items()
+    )
+    assert [step["command"] for step in read_json(out / "gqa_convert.json")["steps"]] == [
+        "convert",
+        "uptrain",
+    ]
     log = [json.loads(line) for line in (out / "training_log.jsonl").read_text().splitlines()]
     assert sum("loss" in line for line in log) == result.training.steps
     assert log[0]["held_out_kl"] == result.training.held_out_before
@@ -73,7 +89,20 @@ def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path
 
 def test_lm_needs_no_teacher_and_short_text_is_repeated(llama, text, out, tmp_path):
     (tmp_path / "short.txt").write_text(text.read_text()[:3000])
-    result = cli("uptrain", llama, out, "--tokens", "6k", "--loss", "lm", "--train", "all", "--data", tmp_path / "short.txt", "--json")
+    result = cli(
+        "uptrain",
+        llama,
+        out,
+        "--tokens",
+        "6k",
+        "--loss",
+        "lm",
+        "--train",
+        "all",
+        "--data",
+        tmp_path / "short.txt",
+        "--json",
+    )
     training = json.loads(result.stdout)["training"]
     assert training["measure"] == "loss"
     assert training["held_out_after"] < training["held_out_before"]
@@ -88,36 +117,91 @@ def test_a_diverging_run_returns_its_input(pooled, text, out):
 
 def test_a_nan_stops_the_run_with_the_best_state(pooled, text, out, monkeypatch):
     real, calls = Objective.forward, iter(range(999))
-    monkeypatch.setattr(Objective, "forward", lambda self, batch, scale: real(self, batch, scale if next(calls) < 20 else torch.nan))
+    monkeypatch.setattr(
+        Objective,
+        "forward",
+        lambda self, batch, scale: real(self, batch, scale if next(calls) < 20 else torch.nan),
+    )
     result = gqa_convert.uptrain(pooled, out, tokens=4096, data=[text])
-    assert (result.training.best_step, result.training.stopped_early) == (16, "the loss was not finite")
+    assert (result.training.best_step, result.training.stopped_early) == (
+        16,
+        "the loss was not finite",
+    )
     assert result.quality.kl == pytest.approx(result.training.held_out_after, rel=1e-4)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 130), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
+)
 def test_a_stopped_run_resumes_to_the_same_weights(number, status, pooled, text, out, tmp_path):
     flags = ("--tokens", "40k", "--data", text)
     folder = tmp_path / "out.work" / "training"
     awaited = folder / ("state.safetensors" if number == signal.SIGKILL else "training_log.jsonl")
-    with subprocess.Popen(command("uptrain", pooled, out, *flags), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
+    with subprocess.Popen(
+        command("uptrain", pooled, out, *flags),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+    ) as run:
         while run.poll() is None and not (awaited.exists() and awaited.stat().st_size):
             time.sleep(0.01)
         run.send_signal(number)
-    assert (run.returncode, out.exists(), (folder / "state.safetensors").exists()) == (status, False, True)
+    assert (run.returncode, out.exists(), (folder / "state.safetensors").exists()) == (
+        status,
+        False,
+        True,
+    )
     for target in (out, tmp_path / "straight"):
         assert cli("uptrain", pooled, target, *flags).exit_code == 0
     assert same_weights(out, tmp_path / "straight")
-    assert len({(one / "training_log.jsonl").read_text().count("\n") for one in (out, tmp_path / "straight")}) == 1
+    assert (
+        len(
+            {
+                (one / "training_log.jsonl").read_text().count("\n")
+                for one in (out, tmp_path / "straight")
+            }
+        )
+        == 1
+    )
 
 
 def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
-    flags = ["--kv-heads", 2, "--method", "mean", "--uptrain-tokens", 2432, "--batch-tokens", 384, "--data", text, "--train", "all", "--json"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = [
+        "--kv-heads",
+        2,
+        "--method",
+        "mean",
+        "--uptrain-tokens",
+        2432,
+        "--batch-tokens",
+        384,
+        "--data",
+        text,
+        "--train",
+        "all",
+        "--json",
+    ]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    two = subprocess.run([*launcher, *command("convert", llama, out, *flags)[1:]], capture_output=True, text=True, env=environment, timeout=300, check=False)
+    two = subprocess.run(
+        [*launcher, *command("convert", llama, out, *flags)[1:]],
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=300,
+        check=False,
+    )
     assert two.returncode == 0, two.stderr
     one = cli("convert", llama, tmp_path / "one", *flags)
-    assert json.loads(two.stdout)["quality"]["kl"] == pytest.approx(json.loads(one.stdout)["quality"]["kl"], rel=1e-3)
+    assert json.loads(two.stdout)["quality"]["kl"] == pytest.approx(
+        json.loads(one.stdout)["quality"]["kl"], rel=1e-3
+    )
     torch.testing.assert_close(tensors(out), tensors(tmp_path / "one"), atol=1e-4, rtol=0)
     assert not torch.equal(tensors(out)["lm_head.weight"], tensors(llama)["lm_head.weight"])
 

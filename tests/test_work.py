@@ -53,7 +53,9 @@ def test_an_existing_out_needs_overwrite_and_must_be_ours(llama, pooled, out):
     assert read_json(out / "config.json")["num_key_value_heads"] == 1
 
 
-@pytest.mark.parametrize("relation", ["same", "link", "holds", "inside", "linked files", "holds data"])
+@pytest.mark.parametrize(
+    "relation", ["same", "link", "holds", "inside", "linked files", "holds data"]
+)
 def test_overwrite_never_reaches_an_input(relation, pooled, out, tmp_path):
     shutil.copytree(pooled, out)
     source, target, data = out, out, []
@@ -97,7 +99,9 @@ def test_too_little_disk_is_refused(llama, out, monkeypatch):
 def test_a_disk_that_fills_keeps_the_earlier_output(llama, pooled, out):
     shutil.copytree(pooled, out)
     words = ("convert", llama, out, "--kv-heads", 1, "--method", "mean", "--overwrite")
-    result = process(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2))
+    result = process(
+        *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2)
+    )
     assert (result.returncode, "disk is full" in result.stderr) == (1, True)
     assert contents(out) == contents(pooled)
     assert cli(*words).exit_code == 0

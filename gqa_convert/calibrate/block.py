@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from gqa_convert.calibrate.syllabus import Syllabus
 from gqa_convert.families.calls import Call, EnoughError, main_output, replaced
 from gqa_convert.families.layout import Layout
 from gqa_convert.families.translate import pack, unpack
@@ -18,7 +19,9 @@ from gqa_convert.runner.stream import Shelf, Stream
 # A token's error counts relative to its norm, but no norm counts as more than this many times
 # the usual one: the sink's norm is huge, and errors in forming it still spoil every later token.
 _NORM_CAP = 2.0
-_DRIFT = 1.0
+# Much of the drift is noise that few tokens cannot tell from signal, so only a share is repaired:
+# half of it at this many tokens for each hidden dimension.
+_TOKENS_FOR_HALF = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Block:
         return seen[0]
 
     def step(self, hidden: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The source's attention output, the residual that it is added to, and the block's output."""
+        """The attention's output, the residual that it is added to, and the block's output."""
         inputs, call = self.attention_call(hidden, batch)
         output = call(self.attention, inputs)
         after = self.with_output(hidden, batch, output)
@@ -72,14 +75,16 @@ class BlockLesson:
     """Aims one converted stream's attention at the source, and at the drift so far."""
 
     def __init__(
-        self, block: Block, twin: nn.Module, hidden: Stream, shelf: Shelf, held_out: Sequence[int]
+        self, block: Block, twin: nn.Module, hidden: Stream, shelf: Shelf, syllabus: Syllabus
     ) -> None:
         """`twin` is the same attention module with the new number of KV heads, and no weights."""
         self._block = block
         self._twin = twin
         self._hidden = hidden
-        self.held_out = held_out
-        self.learn = sorted(set(range(len(block.calls))) - set(held_out))
+        self.held_out = syllabus.held_out
+        self.learn = sorted(set(range(len(block.calls))) - set(self.held_out))
+        tokens = sum(syllabus.batches[batch].tokens.numel() for batch in self.learn)
+        self._repaired = tokens / (tokens + _TOKENS_FOR_HALF * block.layout.hidden)
         self._calls: dict[int, Call] = {}
         self._weights: dict[int, Tensor] = {}
         self._inputs, self._targets, self._outputs = Stream(shelf), Stream(shelf), Stream(shelf)
@@ -90,14 +95,16 @@ class BlockLesson:
         inputs, self._calls[batch] = block.attention_call(residual, batch)
         if block.parallel:
             # The MLP does not depend on the attention, so it runs now and only once.
-            residual = self._hidden[batch] = block.with_output(residual, batch, torch.zeros_like(residual))
+            residual = self._hidden[batch] = block.with_output(
+                residual, batch, torch.zeros_like(residual)
+            )
         output, wanted = source or (self._calls[batch](block.attention, inputs), residual)
         added = block.joined(output).float()
         norms = (added + wanted).norm(dim=-1, keepdim=True) + 1e-12
         usual = norms[:, 1:].median()
         drift = wanted.float() - residual
         # Attention cannot repair a drift larger than a whole token, and should not try.
-        drift *= _DRIFT * (usual / drift.norm(dim=-1, keepdim=True)).clamp_max(1)
+        drift *= self._repaired * (usual / drift.norm(dim=-1, keepdim=True)).clamp_max(1)
         self._inputs[batch], self._targets[batch] = inputs, drift.add_(added).to(inputs.dtype)
         self._weights[batch] = 1 / norms.clamp_max(_NORM_CAP * usual)
         if block.layout.form.join == "normed":
@@ -119,9 +126,13 @@ class BlockLesson:
     def output(self, attention: Attention, inputs: Tensor, batch: int) -> Tensor:
         own, layout = self._block.attention, self._block.layout
         slots = layout.slots()
-        shared = {n: one for n, one in (*own.named_parameters(), *own.named_buffers()) if n not in slots}
+        shared = {
+            n: one for n, one in (*own.named_parameters(), *own.named_buffers()) if n not in slots
+        }
         call, weights = self._calls[batch], shared | pack(attention, layout)
-        return main_output(functional_call(self._module(attention), weights, (inputs, *call.args), call.kwargs))
+        return main_output(
+            functional_call(self._module(attention), weights, (inputs, *call.args), call.kwargs)
+        )
 
     def run(self, attention: Attention, inputs: Tensor, batch: int) -> Tensor:
         return self._block.joined(self.output(attention, inputs, batch))
@@ -138,10 +149,14 @@ class BlockLesson:
         heads, output = self._tapped(attention, batch)
         form = self._block.layout.form
         # Regression cannot see through a norm, so there it aims at the source's own output.
-        wanted = self._outputs[batch] if form.join == "normed" else self.target(batch) / form.multiplier
+        wanted = (
+            self._outputs[batch] if form.join == "normed" else self.target(batch) / form.multiplier
+        )
         return heads, wanted.float() - output
 
-    def pull_back(self, attention: Attention, batch: int, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+    def pull_back(
+        self, attention: Attention, batch: int, cotangent: Tensor
+    ) -> tuple[Tensor, Tensor]:
         layout, leaves = self._block.layout, list[Tensor]()
         name = layout.family.fused or "k_proj"
 
@@ -149,9 +164,14 @@ class BlockLesson:
             leaves.append(output.detach().requires_grad_())
             return leaves[0].clone()  # clipping works in place
 
-        with torch.enable_grad(), self._module(attention).get_submodule(name).register_forward_hook(tap):
+        with (
+            torch.enable_grad(),
+            self._module(attention).get_submodule(name).register_forward_hook(tap),
+        ):
             heads, output = self._tapped(attention, batch)
-            [gradient] = torch.autograd.grad(self._block.joined(output), leaves, cotangent.to(output.dtype))
+            [gradient] = torch.autograd.grad(
+                self._block.joined(output), leaves, cotangent.to(output.dtype)
+            )
         # A gradient has the rows of its projection's weight, so it comes apart the same way.
         keys = unpack({f"{name}.weight": gradient.flatten(0, 1).T}, layout)["k"]
         keys = keys.unflatten(2, gradient.shape[:2]).permute(2, 0, 3, 1)
@@ -160,7 +180,11 @@ class BlockLesson:
     def advance(self, attention: Attention, batch: int) -> None:
         """Move the converted stream past this block."""
         output, hidden = self.output(attention, self.inputs(batch), batch), self._hidden[batch]
-        self._hidden[batch] = hidden + output if self._block.parallel else self._block.with_output(hidden, batch, output)
+        self._hidden[batch] = (
+            hidden + output
+            if self._block.parallel
+            else self._block.with_output(hidden, batch, output)
+        )
 
     def close(self) -> None:
         for stream in (self._inputs, self._targets, self._outputs):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 import torch
@@ -18,7 +19,7 @@ from gqa_convert.families.calls import Call
 from gqa_convert.families.model import Model
 from gqa_convert.families.translate import pack, read_attention, regrouped
 from gqa_convert.heads.fit import Steps, fit
-from gqa_convert.recipe import Convert, Effort, Sweep
+from gqa_convert.recipe import Convert, Sweep
 from gqa_convert.runner.hardware import pick_device
 from gqa_convert.runner.network import Network
 from gqa_convert.runner.passes import embed
@@ -26,7 +27,6 @@ from gqa_convert.runner.stream import Shelf, Stream, open_shelf
 from gqa_convert.text.mixture import Mixture, natural_tokens
 from gqa_convert.text.supply import Supply
 
-STEPS: dict[Effort, Steps] = {"quick": Steps(epochs=0), "normal": Steps(), "thorough": Steps(epochs=2)}
 # Rough shares of a block's time, for the ETA: the source, our inputs, the fit and our outputs.
 _SOURCE, _OBSERVE, _FIT, _ADVANCE = 1.0, 0.2, 2.0, 1.0
 
@@ -74,13 +74,27 @@ def _outline(model: Model, kv_heads: int) -> Checkpoint:
 
 class _Pass:
     def __init__(
-        self, model: Model, counts: Sequence[int], syllabus: Syllabus, settings: Convert | Sweep, saved: Saved, shelf: Shelf
+        self,
+        model: Model,
+        counts: Sequence[int],
+        syllabus: Syllabus,
+        settings: Convert | Sweep,
+        saved: Saved,
+        shelf: Shelf,
     ) -> None:
-        self.model, self.syllabus, self.settings, self.saved, self.shelf = model, syllabus, settings, saved, shelf
+        self.model, self.syllabus, self.settings, self.saved, self.shelf = (
+            model,
+            syllabus,
+            settings,
+            saved,
+            shelf,
+        )
         device = pick_device(settings.device)
         self.network = Network(model.checkpoint, device)
         embedded, self.calls = embed(self.network, syllabus.batches, shelf)
-        self.students = [_Student(n, Network(_outline(model, n), device), Stream(shelf)) for n in counts]
+        self.students = [
+            _Student(n, Network(_outline(model, n), device), Stream(shelf)) for n in counts
+        ]
         self.streams = {str(one.kv_heads): one.hidden for one in self.students}
         for index in range(len(embedded)):
             for student in self.students:
@@ -104,7 +118,9 @@ class _Pass:
             for layer in range(first, layers):
                 calls = [one[layer] for one in self.calls[: self.syllabus.counts[layer]]]
                 with self.network.holding(layer):
-                    self._fit_block(layer, calls, lambda amount, n=layer: advance(amount, f"block {n + 1}/{layers}"))
+                    self._fit_block(
+                        layer, calls, partial(advance, detail=f"block {layer + 1}/{layers}")
+                    )
                 self.saved.write_streams(layer + 1, self.streams, self.syllabus.counts[layer + 1])
 
     def _fit_block(self, layer: int, calls: list[Call], tick: progress.Tick) -> None:
@@ -114,26 +130,42 @@ class _Pass:
         outputs, residuals = Stream(self.shelf), Stream(self.shelf)
         if self.source is not None:
             for batch, size in enumerate(sizes):
-                outputs[batch], residuals[batch], self.source[batch] = block.step(self.source[batch], batch)
+                outputs[batch], residuals[batch], self.source[batch] = block.step(
+                    self.source[batch], batch
+                )
                 tick(size * _SOURCE)
-        source = read_attention(checkpoint, layout, layer).map(lambda part: part.to(self.network.device, torch.float32))
+        source = read_attention(checkpoint, layout, layer).map(
+            lambda part: part.to(self.network.device, torch.float32)
+        )
         for student in self.students:
             twin = student.outline.blocks[layer].get_submodule(layout.family.attention)
-            lesson = BlockLesson(block, twin, student.hidden, self.shelf, self.syllabus.held_out)
+            lesson = BlockLesson(block, twin, student.hidden, self.shelf, self.syllabus)
             for batch, size in enumerate(sizes):
                 lesson.observe(batch, (outputs[batch], residuals[batch]) if self.source else None)
                 tick(size * _OBSERVE)
-            if not math.isfinite(sum(float(lesson.target(batch).norm(dtype=torch.float32)) for batch in range(len(sizes)))):
+            if not math.isfinite(
+                sum(
+                    float(lesson.target(batch).norm(dtype=torch.float32))
+                    for batch in range(len(sizes))
+                )
+            ):
                 raise GqaError(
                     f"The activations in block {layer} are not finite.",
                     "Check the source's weights with `gqa-convert verify`.",
                 )
             seed = Random(f"{self.settings.seed} {layer}").getrandbits(32)
-            steps = STEPS[self.settings.effort]
-            fitted = fit(source, student.kv_heads, lesson, steps, torch.Generator().manual_seed(seed))
+            steps = Steps(epochs=plan.budget(self.model, self.settings.effort).epochs)
+            fitted = fit(
+                source, student.kv_heads, lesson, steps, torch.Generator().manual_seed(seed)
+            )
             tick(sum(sizes) * _FIT)
-            named = {layout.prefix(layer) + name: one for name, one in pack(fitted.attention, layout).items()}
-            entries = {name: held(one, checkpoint.tensors[name].dtype) for name, one in named.items()}
+            named = {
+                layout.prefix(layer) + name: one
+                for name, one in pack(fitted.attention, layout).items()
+            }
+            entries = {
+                name: held(one, checkpoint.tensors[name].dtype) for name, one in named.items()
+            }
             self.saved.write_block(layer, fitted.groups, entries)
             rounded = fitted.attention.map(lambda part: part.to(self.network.dtype))
             for batch, size in enumerate(sizes):

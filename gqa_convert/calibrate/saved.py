@@ -46,13 +46,17 @@ class Saved:
         for name, stream in streams.items():
             for index in range(count):
                 like = held(stream.like(index))
-                entries[f"{name}/{index}"] = Computed(like.dtype, like.shape, partial(stream.__getitem__, index))
+                entries[f"{name}/{index}"] = Computed(
+                    like.dtype, like.shape, partial(stream.__getitem__, index)
+                )
         with atomically(self.folder / f"streams-{finished}.safetensors") as scratch:
             write_files({scratch: entries})
         for path in earlier.values():
             path.unlink()
 
-    def read_streams(self, streams: Mapping[str, Stream], device: torch.device, dtype: torch.dtype) -> None:
+    def read_streams(
+        self, streams: Mapping[str, Stream], device: torch.device, dtype: torch.dtype
+    ) -> None:
         for key, entry in read_header(self._streams()[self.finished]).items():
             name, _, index = key.partition("/")
             if name in streams:

@@ -33,12 +33,16 @@ def make_syllabus(mixture: Mixture, layers: int) -> Syllabus:
     generator, length = torch.Generator().manual_seed(mixture.seed), mixture.seq_len
     main = [mixture[index] for index in range(len(mixture))]
     extra = min(len(main) // 8 + 1, _MOST_EXTRA)
-    openings = [mixture.openings(length // _FIRST_TOKENS, _FIRST_TOKENS, generator) for _ in range(extra)]
+    openings = [
+        mixture.openings(length // _FIRST_TOKENS, _FIRST_TOKENS, generator) for _ in range(extra)
+    ]
     short = min(_RARITY_LENGTH, length)
     rarities = [mixture.rarities(length // short, short, generator) for _ in range(3 * extra)]
     counts = [
         len(main) + len(openings) * (3 * layer < layers) + len(rarities) * (8 * layer < layers)
         for layer in range(layers)
     ]
-    held_out = list(range(0, max(len(main) - _HELD_OUT_EVERY // 2, 1), _HELD_OUT_EVERY))[:_MOST_HELD_OUT]
+    held_out = list(range(0, max(len(main) - _HELD_OUT_EVERY // 2, 1), _HELD_OUT_EVERY))[
+        :_MOST_HELD_OUT
+    ]
     return Syllabus(main + openings + rarities, held_out, [*counts, 0])

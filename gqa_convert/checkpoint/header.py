@@ -16,7 +16,8 @@ def require_real_file(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise RefusedError(
-                f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its folder."
+                f"{path} is a Git LFS pointer, not the weights.",
+                "Run `git lfs pull` in its folder.",
             )
 
 
@@ -57,9 +58,10 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 def _entry(path: Path, name: str, row: Any, start: int) -> Stored:
     match row:
-        case {"dtype": dtype, "shape": [*shape], "data_offsets": [begin, end]} if (
-            len(shape) <= _MAX_DIMENSIONS
-            and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
+        case {"dtype": dtype, "shape": [*shape], "data_offsets": [begin, end]} if len(
+            shape
+        ) <= _MAX_DIMENSIONS and all(
+            type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)
         ):
             check_dtype(name, dtype)
             entry = Stored(dtype, tuple(shape), path, start + begin)

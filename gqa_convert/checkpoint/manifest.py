@@ -39,7 +39,7 @@ class Step:
     settings: dict[str, Any]
     fingerprint: str
     data: list[Origin]
-    learned: bool  # whether weights were fitted to `data`, or it was only measured on
+    tokens_learned: int  # 0 if `data` was only measured on
     teacher: Origin | None = None
     training: TrainingSummary | None = None
     versions: dict[str, str] = field(default_factory=lambda: _versions())  # noqa: PLW0108
@@ -60,11 +60,11 @@ class Manifest:
 
     @property
     def learned(self) -> bool:
-        return any(step.learned for step in self.steps)
+        return any(step.tokens_learned for step in self.steps)
 
     @property
     def learned_from(self) -> set[str]:
-        own = {one.identity for step in self.steps if step.learned for one in step.data}
+        own = {one.identity for step in self.steps if step.tokens_learned for one in step.data}
         return own | set(self.inherited_data)
 
     def write(self, folder: Path) -> None:
@@ -73,7 +73,9 @@ class Manifest:
 
 def origin_of(source: "Source") -> Origin:
     store = source.store
-    return Origin(name=source.name, identity=source.identity, on_hub=bool(store.repo), commit=store.commit)
+    return Origin(
+        name=source.name, identity=source.identity, on_hub=bool(store.repo), commit=store.commit
+    )
 
 
 def licence_of(source: "Source") -> dict[str, str]:
@@ -85,7 +87,7 @@ def licence_of(source: "Source") -> dict[str, str]:
     with source.store.file("README.md").open(encoding="utf-8-sig", errors="replace") as card:
         front = re.match(r"\s*---\n(.*?)\n---", card.read(2**20), re.DOTALL)
     with suppress(yaml.YAMLError, RecursionError):
-        if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):  # noqa: S506
+        if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):
             return {key: fields[key] for key in _LICENCE_KEYS if isinstance(fields.get(key), str)}
     return {}
 
@@ -117,7 +119,9 @@ def read_record(path: Path, kind: type[T]) -> T:
         return TypeAdapter(kind).validate_python(read_object(path))
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise RefusedError(f"{path} is damaged at {place}.", "Restore it or convert again.") from None
+        raise RefusedError(
+            f"{path} is damaged at {place}.", "Restore it or convert again."
+        ) from None
 
 
 def _versions() -> dict[str, str]:

@@ -85,7 +85,8 @@ def open_source(location: str | Path, revision: str | None = None) -> Source:
     config = read_object(store.file("config.json"))
     if config.get("quantization_config") or config.get("quantization"):
         raise RefusedError(
-            f"{label} is quantised.", "Convert the unquantised checkpoint, then quantise the result."
+            f"{label} is quantised.",
+            "Convert the unquantised checkpoint, then quantise the result.",
         )
     shards, index = _find_weights(store, config, label)
     for name in shards:

@@ -1,6 +1,5 @@
 """Where a source's files are: a folder, or one commit of a Hub repo."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -82,7 +81,7 @@ def gguf_refusal(name: str) -> RefusedError:
 
 
 def _folder_store(folder: Path) -> Store:
-    names = {*os.listdir(folder)}
+    names = {path.name for path in folder.iterdir()}
     names |= {f"{TEMPLATE_FOLDER}/{path.name}" for path in (folder / TEMPLATE_FOLDER).glob("*")}
     cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     if cached:
@@ -92,8 +91,9 @@ def _folder_store(folder: Path) -> Store:
 
 
 def _hub_store(repo: str, revision: str | None) -> Store:
+    from httpx2 import HTTPError
     from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     with _hub_errors(repo):
         try:
@@ -103,21 +103,15 @@ def _hub_store(repo: str, revision: str | None) -> Store:
             return Store(Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo)
     try:
         files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
-    except (HfHubHTTPError, *network_errors()):
+    except (HTTPError, ConnectionError):
         return _folder_store(folder)
     sizes = {file.rfilename: file.size or 0 for file in files or []}
     return Store(folder, frozenset(sizes), repo, folder.name, sizes)
 
 
-def network_errors() -> tuple[type[Exception], ...]:
-    """What the Hub client raises when it gets no answer."""
-    from huggingface_hub.utils import httpx
-
-    return (httpx.TransportError, ConnectionError)
-
-
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
+    from httpx2 import TransportError
     from huggingface_hub import errors
 
     try:
@@ -141,5 +135,5 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a Hub model that you can read.",
             "Check the name; for a private repo, run `hf auth login`.",
         ) from error
-    except (errors.SafetensorsParsingError, *network_errors()) as error:
+    except (errors.SafetensorsParsingError, TransportError, ConnectionError) as error:
         raise GqaError(f"Reading {repo} failed: {first_line(error)}.", "Run again.") from error

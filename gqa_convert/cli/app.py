@@ -54,12 +54,19 @@ def _parameter(item: Field[Any]) -> Parameter:
         kind, metavar = float, "X"
     shown = kind is not bool and default not in (None, MISSING)
     info = (
-        typer.Option(flag(item.name), help=text, metavar=None if kind is bool else metavar, show_default=shown)
+        typer.Option(
+            flag(item.name),
+            help=text,
+            metavar=None if kind is bool else metavar,
+            show_default=shown,
+        )
         if item.kw_only
         else typer.Argument(help=text, metavar=item.name.upper())
     )
     default = Parameter.empty if default is MISSING else default
-    return Parameter(item.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+    return Parameter(
+        item.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+    )
 
 
 def _parsed(item: Field[Any], value: Any) -> Any:

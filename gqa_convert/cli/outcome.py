@@ -57,7 +57,9 @@ def _explained(error: BaseException) -> GqaError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return GqaError("The disk is full.", f"Free some space, then {again}.")
     if isinstance(error, OSError) and error.filename:
-        return GqaError(f"{error.filename}: {error.strerror}.", "Check that path and its permissions.")
+        return GqaError(
+            f"{error.filename}: {error.strerror}.", "Check that path and its permissions."
+        )
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return GqaError("The device ran out of memory.", "Lower --context, or use a larger device.")
     cause = f"Unexpected {type(error).__name__}: {first_line(error)}."

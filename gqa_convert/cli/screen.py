@@ -28,7 +28,9 @@ def show(result: Result) -> None:
     for block in describe(result):
         if not isinstance(block, Table):
             # A command must stay on one line to be copied.
-            console.print(Text(printable(block)), soft_wrap="gqa-convert " in block or not console.is_terminal)
+            console.print(
+                Text(printable(block)), soft_wrap="gqa-convert " in block or not console.is_terminal
+            )
             continue
         grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, name in enumerate(block.header):
@@ -78,8 +80,14 @@ class _Bars(_Lines):
             progress.TextColumn("{task.fields[detail]}", markup=False),
         )
         console = Console(stderr=True)
-        with progress.Progress(*columns, console=console, transient=True, speed_estimate_period=600, refresh_per_second=4) as bars:
-            bar = bars.add_task(name, total=total, completed=done, detail="")
+        with progress.Progress(
+            *columns,
+            console=console,
+            transient=True,
+            speed_estimate_period=600,
+            refresh_per_second=4,
+        ) as bars:
+            bar = bars.add_task(name, total=total, completed=int(done), detail="")
             yield lambda amount=1, detail="": bars.update(bar, advance=amount, detail=detail)
 
 

@@ -67,4 +67,4 @@ class GroupedBigCodeForCausalLM(GPTBigCodeForCausalLM):
         super().__init__(config)
         for index, block in enumerate(self.transformer.h):
             block.attn = GroupedAttention(config, index)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]

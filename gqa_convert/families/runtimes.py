@@ -35,12 +35,16 @@ def runtime_notes(layout: Layout, source_type: str) -> list[str]:
 def list_families() -> Families:
     limits = {"falcon": "any (old architecture: 1)", "gpt_bigcode": "1; any with --custom-code"}
     rows = [
-        FamilyRow(model_type=name, becomes=name, kv_heads=limits.get(name, "any"), llama_cpp=one.llama_cpp)
+        FamilyRow(
+            model_type=name, becomes=name, kv_heads=limits.get(name, "any"), llama_cpp=one.llama_cpp
+        )
         for name, one in FAMILIES.items()
         if name != GROUPED_BIGCODE
     ]
     rows += [
-        FamilyRow(model_type=name, becomes=name, kv_heads="any (text model)", llama_cpp="not checked")
+        FamilyRow(
+            model_type=name, becomes=name, kv_heads="any (text model)", llama_cpp="not checked"
+        )
         for name in NESTED
     ]
     rows += [

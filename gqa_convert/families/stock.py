@@ -62,7 +62,7 @@ def quiet() -> Iterator[None]:
     """Silence transformers' bars and advice, which do not concern our caller."""
     level = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()
     try:
         yield
     finally:

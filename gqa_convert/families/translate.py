@@ -32,7 +32,9 @@ def unpack(tensors: Mapping[str, Tensor], layout: Layout) -> Attention:
             heads = (tensor.T if part == "o" else tensor).unflatten(0, (-1, layout.head_dim))
             pieces = _unfuse(heads, layout) if len(slot.parts) > 1 else [heads]
             parts.update(zip(slot.parts, pieces, strict=True))
-    return Attention(parts | {name: torch.stack(rows) for name, rows in single.items()}, layout.form)
+    return Attention(
+        parts | {name: torch.stack(rows) for name, rows in single.items()}, layout.form
+    )
 
 
 def pack(attention: Attention, layout: Layout) -> dict[str, Tensor]:
@@ -46,7 +48,9 @@ def pack(attention: Attention, layout: Layout) -> dict[str, Tensor]:
         tensor = _fuse(pieces, layout) if len(pieces) > 1 else pieces[0]
         if slot.head is not None:
             tensor = tensor[slot.head]
-        tensors[name] = tensor.flatten(0, 1).T if slot.parts == ("o",) else tensor.reshape(slot.shape)
+        tensors[name] = (
+            tensor.flatten(0, 1).T if slot.parts == ("o",) else tensor.reshape(slot.shape)
+        )
     return tensors
 
 

@@ -30,7 +30,13 @@ from gqa_convert.heads.attention import KV_PARTS, Attention
 _HEADS = 4
 _VOCABULARY = 64
 _MOST_PARAMETERS = 3 * 10**8
-_STATED = ("head_dim", "num_key_value_heads", "tie_word_embeddings", "clip_qkv", "residual_multiplier")
+_STATED = (
+    "head_dim",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+    "clip_qkv",
+    "residual_multiplier",
+)
 
 
 class _DiffersError(Exception):
@@ -61,7 +67,9 @@ def _examined(text: str) -> Family:
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise _DiffersError("transformers has no causal language model of that type")
     parsed = stock_config(config)
-    if not hasattr(type(parsed), "num_key_value_heads") and not hasattr(type(parsed)(), "num_key_value_heads"):
+    if not hasattr(type(parsed), "num_key_value_heads") and not hasattr(
+        type(parsed)(), "num_key_value_heads"
+    ):
         raise _DiffersError("it has no num_key_value_heads setting")
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet():
@@ -81,7 +89,11 @@ def _shrunk(parsed: Any, kv_heads: int) -> Config:
             config[key] = min(value, 16)
         elif key.endswith("token_id"):
             config[key] = None
-    sizes = {"num_attention_heads": _HEADS, "num_key_value_heads": kv_heads, "vocab_size": _VOCABULARY}
+    sizes = {
+        "num_attention_heads": _HEADS,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": _VOCABULARY,
+    }
     return config | sizes | {"hidden_size": _HEADS * head_dim}
 
 
@@ -108,13 +120,19 @@ class _Trial:
     def _named(self, outline: Any) -> Family:
         path, _ = find_blocks(outline)
         changed = [n for n, shape in self.shapes[0].items() if self.shapes[1].get(n) != shape]
-        first = [name.removeprefix(f"{path}.0.") for name in changed if name.startswith(f"{path}.0.")]
+        first = [
+            name.removeprefix(f"{path}.0.") for name in changed if name.startswith(f"{path}.0.")
+        ]
         if not first:
             raise _DiffersError("num_key_value_heads changes no tensor of its first layer")
         attention = first[0].partition(".")[0]
         inside = f"{path}.0.{attention}."
-        names = {n.removeprefix(inside): s for n, s in self.shapes[0].items() if n.startswith(inside)}
-        embedding = next(n for n, one in outline.named_modules() if one is outline.get_input_embeddings())
+        names = {
+            n.removeprefix(inside): s for n, s in self.shapes[0].items() if n.startswith(inside)
+        }
+        embedding = next(
+            n for n, one in outline.named_modules() if one is outline.get_input_embeddings()
+        )
         rope = getattr(self.parsed, "rope_parameters", None) or {}
         norm: Any = "shared" if any("norm" in name for name in names) else "none"
         if f"{attention}.k_norm.weight" in first:
@@ -140,13 +158,19 @@ class _Trial:
         for shapes, count in zip(self.shapes, self.configs, strict=True):
             layout = self._layout(count)
             prefixes = tuple(map(layout.prefix, range(layout.layers)))
-            known = {p + name: slot.shape for p in prefixes for name, slot in layout.slots().items()}
+            known = {
+                p + name: slot.shape for p in prefixes for name, slot in layout.slots().items()
+            }
             for name, shape in known.items():
                 if shapes.get(name) != shape:
                     raise _DiffersError(f"{name} is missing or has an unusual shape")
             for name in shapes.keys() - known.keys():
-                shared = "norm" in name.rpartition(f"{self.family.attention}.")[2] and shapes[name] == (layout.head_dim,)
-                if self.shapes[0].get(name) != self.shapes[1].get(name) or (name.startswith(prefixes) and not shared):
+                shared = "norm" in name.rpartition(f"{self.family.attention}.")[2] and shapes[
+                    name
+                ] == (layout.head_dim,)
+                if self.shapes[0].get(name) != self.shapes[1].get(name) or (
+                    name.startswith(prefixes) and not shared
+                ):
                     raise _DiffersError(f"its attention has the extra tensor {name}")
         if not self.family.fused and len({f"{p}_proj" in layout.biased for p in "qkv"}) > 1:
             raise _DiffersError("only some of its q, k and v projections have a bias")
@@ -170,7 +194,9 @@ class _Trial:
             self.family = replace(self.family, ordered=True)
         if not self._unchanged_by(lambda one: _scaled(one, "v", "o")):
             raise _DiffersError("something other than attention acts on its values")
-        if self.family.norm == "none" and not self._unchanged_by(lambda one: _scaled(one, "k", "q")):
+        if self.family.norm == "none" and not self._unchanged_by(
+            lambda one: _scaled(one, "k", "q")
+        ):
             self.family = replace(self.family, norm="shared")  # a norm without weights
         for rotary in ("half", "interleaved"):
             self.family = replace(self.family, rotary=rotary)
@@ -191,7 +217,9 @@ class _Trial:
         """Find how attention joins the residual, and that blocks can run one at a time."""
         blocks = find_blocks(self.model)[1]
         ours, others = self._block_calls(self.tokens), self._block_calls(self.tokens.flip(1))
-        for block, (hidden, _), (_, call), (after, _) in zip(blocks, ours, others, ours[1:], strict=False):
+        for block, (hidden, _), (_, call), (after, _) in zip(
+            blocks, ours, others, ours[1:], strict=False
+        ):
             if not _close(call(block, hidden), after):
                 raise _DiffersError("its blocks pass on more than the hidden states")
         block, (hidden, call) = blocks[0], ours[0]
@@ -201,7 +229,10 @@ class _Trial:
             with replaced(block.get_submodule(self.family.attention), lambda *_: (attended, None)):
                 return main_output(call(block, start))
 
-        expected, multiplier = output(hidden, added), self.family.defaults.get("residual_multiplier", 1)
+        expected, multiplier = (
+            output(hidden, added),
+            self.family.defaults.get("residual_multiplier", 1),
+        )
         if _close(output(hidden, nothing) + added, expected):
             return replace(self.family, join="parallel")
         if _close(output(hidden + added * multiplier, nothing), expected):
@@ -218,12 +249,16 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 
 def _doubled(attention: Attention) -> Attention:
     parts = attention.parts
-    return attention.updated({n: parts[n].repeat_interleave(2, dim=0) for n in KV_PARTS if n in parts})
+    return attention.updated(
+        {n: parts[n].repeat_interleave(2, dim=0) for n in KV_PARTS if n in parts}
+    )
 
 
 def _scaled(attention: Attention, up: str, down: str) -> Attention:
     factors = {up: 2, f"{up}_bias": 2, down: 0.5} | ({"q_bias": 0.5} if down == "q" else {})
-    return attention.updated({n: attention[n] * by for n, by in factors.items() if n in attention.parts})
+    return attention.updated(
+        {n: attention[n] * by for n, by in factors.items() if n in attention.parts}
+    )
 
 
 def _turned(attention: Attention) -> Attention:
@@ -235,4 +270,6 @@ def _turned(attention: Attention) -> Attention:
     turn[re, re] = turn[im, im] = angles.cos()
     turn[re, im], turn[im, re] = -angles.sin(), angles.sin()
     names = [name for name in ("q", "k", "q_bias", "k_bias") if name in attention.parts]
-    return attention.updated({name: torch.einsum("ab,hb...->ha...", turn, attention[name]) for name in names})
+    return attention.updated(
+        {name: torch.einsum("ab,hb...->ha...", turn, attention[name]) for name in names}
+    )

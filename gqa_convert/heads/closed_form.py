@@ -60,7 +60,9 @@ class _Problem:
         e, root = self.root.shape[-1], _wide(self.root[:, groups])
         top = torch.linalg.eigh(_wide(self._stacked(groups))).eigenvectors[..., -e:]
         top = top.unflatten(2, (-1, e))
-        return (top.mH @ root).to(self.root.dtype), torch.linalg.solve(root, top).to(self.root.dtype)
+        return (top.mH @ root).to(self.root.dtype), torch.linalg.solve(root, top).to(
+            self.root.dtype
+        )
 
 
 def _projected(attention: Attention, part: str, moments: Moments) -> tuple[Tensor, Tensor]:
@@ -83,7 +85,9 @@ class ClosedForm:
         self._value_mean, values = _projected(attention, "v", attended)
         # An output bias can restore the values' mean, which then needs no dimension.
         if "o_bias" not in attention.parts:
-            values = values + self._value_mean[:, None, :, None] * self._value_mean[None, :, None, :]
+            values = (
+                values + self._value_mean[:, None, :, None] * self._value_mean[None, :, None, :]
+            )
 
         # A head counts by how much it really writes, which is far less than its values suggest.
         output = attention["o"].unflatten(0, (attention.kv_heads, -1))
@@ -142,7 +146,12 @@ class ClosedForm:
             rows = part.reshape(*maps.shape[:2], -1, maps.shape[2], part[0, 0].numel())
             return (maps.mT[:, :, None] @ rows).view(part.shape)
 
-        rules = {"k": (pooled, pool_k), "v": (pooled, pool_v), "q": (corrected, read_k), "o": (corrected, read_v)}
+        rules = {
+            "k": (pooled, pool_k),
+            "v": (pooled, pool_v),
+            "q": (corrected, read_k),
+            "o": (corrected, read_v),
+        }
         parts = {
             name: rule(maps, source[name])
             for part, (rule, maps) in rules.items()
@@ -165,8 +174,8 @@ class ClosedForm:
         into, rest = read / groups.shape[1], slice(form.rotary_dims, d)
         # A norm lets no general map through, so its unrotated dimensions keep the plain mean.
         if self._plain and form.linear:
-            maps = (one[0] for one in self._plain.solve(groups))
-            into[..., rest, rest], read[..., rest, rest] = self._rescaled(*maps, "k", groups, rest)
+            a, b = (one[0] for one in self._plain.solve(groups))
+            into[..., rest, rest], read[..., rest, rest] = self._rescaled(a, b, "k", groups, rest)
         if self._rotary:
             a, b = (one[..., 0, 0].movedim(0, -1) for one in self._rotary.solve(groups))
             re, im = (torch.arange(d)[one] for one in form.rotary_pairs())
@@ -179,9 +188,13 @@ class ClosedForm:
                 maps[..., re, im], maps[..., im, re] = -scalars.imag, scalars.imag
         return into, read
 
-    def _rescaled(self, into: Tensor, read: Tensor, part: str, groups: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    def _rescaled(
+        self, into: Tensor, read: Tensor, part: str, groups: Tensor, rows: slice
+    ) -> tuple[Tensor, Tensor]:
         """Give every new row the length of a typical old one, which suits 16-bit storage."""
         old = self._attention[part][groups][:, :, rows]
         typical = old.square().sum(-1).mean((1, 2), keepdim=True).sqrt()
-        scale = (typical + _TINY) / ((into @ old).sum(1, keepdim=True).norm(dim=-1) + 1e-12 * typical + _TINY)
+        scale = (typical + _TINY) / (
+            (into @ old).sum(1, keepdim=True).norm(dim=-1) + 1e-12 * typical + _TINY
+        )
         return into * scale[..., None], read / scale[..., None, :]

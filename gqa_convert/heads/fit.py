@@ -31,7 +31,9 @@ class Fitted:
 
 
 @torch.no_grad()
-def fit(source: Attention, kv_heads: int, lesson: Lesson, steps: Steps, generator: torch.Generator) -> Fitted:
+def fit(
+    source: Attention, kv_heads: int, lesson: Lesson, steps: Steps, generator: torch.Generator
+) -> Fitted:
     """`source` is in fp32."""
     size = source.kv_heads // kv_heads
     groups = torch.arange(source.kv_heads).view(kv_heads, size)
@@ -56,7 +58,9 @@ def fit(source: Attention, kv_heads: int, lesson: Lesson, steps: Steps, generato
     if not source.form.linear:  # the closed form is then only approximate
         best = consider("mean", pool.mean(source, kv_heads))
     if steps.epochs:
-        shuffles = [torch.randperm(len(lesson.learn), generator=generator) for _ in range(steps.epochs)]
+        shuffles = [
+            torch.randperm(len(lesson.learn), generator=generator) for _ in range(steps.epochs)
+        ]
         order = [lesson.learn[i] for i in torch.cat(shuffles).tolist()]
         best = consider("refinement", refine(best, source, lesson, ordinary, order))
     if steps.refit:

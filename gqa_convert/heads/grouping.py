@@ -27,7 +27,9 @@ def _matched(table: Tensor) -> list[list[int]]:
     # Whole numbers, because the matching can stop short of the optimum on floats.
     weights = (table / (table.abs().max() + 1e-300) * 2**40).long().tolist()
     graph = networkx.Graph()
-    graph.add_weighted_edges_from((a, b, weights[a][b]) for a, b in combinations(range(len(table)), 2))
+    graph.add_weighted_edges_from(
+        (a, b, weights[a][b]) for a, b in combinations(range(len(table)), 2)
+    )
     return [list(pair) for pair in networkx.min_weight_matching(graph)]
 
 
@@ -38,7 +40,9 @@ def _clustered(table: Tensor, size: int) -> list[list[int]]:
     for label in range(count // size):
         labels[(labels < 0).nonzero()[0]] = label
         for _ in range(size - 1):
-            labels[table[:, labels == label].sum(1).masked_fill(labels >= 0, torch.inf).argmin()] = label
+            labels[
+                table[:, labels == label].sum(1).masked_fill(labels >= 0, torch.inf).argmin()
+            ] = label
     while True:
         to_group = table @ (labels[:, None] == labels).double()  # [a, b]: a's cost in b's group
         leaving = to_group.diagonal()[:, None] - to_group + table

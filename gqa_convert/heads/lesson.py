@@ -38,7 +38,9 @@ class Lesson(Protocol):
     def head_outputs(self, attention: Attention, batch: int) -> tuple[Tensor, Tensor]:
         """The (B, T, H·d) input of the output projection, and what its output lacks."""
 
-    def pull_back(self, attention: Attention, batch: int, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+    def pull_back(
+        self, attention: Attention, batch: int, cotangent: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The gradient at the keys (B, K, T, d), and the heads' outputs (B, H, T, d)."""
 
 
@@ -111,7 +113,9 @@ def sensitivity(lesson: Lesson, attention: Attention, generator: torch.Generator
     """
     heads, kv_heads, d = len(attention["q"]), attention.kv_heads, attention["q"].shape[1]
     zeros = attention["q"].new_zeros
-    found = Sensitivity(zeros(kv_heads, d, d), zeros(kv_heads, d), zeros(heads, d, d), zeros(heads, d))
+    found = Sensitivity(
+        zeros(kv_heads, d, d), zeros(kv_heads, d), zeros(heads, d, d), zeros(heads, d)
+    )
     mass = zeros(())
     seen, dtype = 0, lesson.inputs(lesson.learn[0]).dtype
     rounded = attention.map(lambda part: part.to(dtype))

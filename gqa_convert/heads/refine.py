@@ -43,12 +43,16 @@ class _Whitening:
     def enter(self, attention: Attention) -> Attention:
         new = {name: attention[name] @ self.root for name in "qkv"}
         biased = [name for name in "qkv" if f"{name}_bias" in attention.parts]
-        return attention.updated(new | {f"{n}_bias": attention[f"{n}_bias"] + attention[n] @ self.shift for n in biased})
+        return attention.updated(
+            new | {f"{n}_bias": attention[f"{n}_bias"] + attention[n] @ self.shift for n in biased}
+        )
 
     def leave(self, attention: Attention) -> Attention:
         new = {name: attention[name] @ self.inverse for name in "qkv"}
         biased = [name for name in "qkv" if f"{name}_bias" in attention.parts]
-        return attention.updated(new | {f"{n}_bias": attention[f"{n}_bias"] - new[n] @ self.shift for n in biased})
+        return attention.updated(
+            new | {f"{n}_bias": attention[f"{n}_bias"] - new[n] @ self.shift for n in biased}
+        )
 
 
 @dataclass(frozen=True)
@@ -69,16 +73,29 @@ class _Matrix:
         # Halfway to the common size, so that rows which the pooling emptied can grow again.
         unit = (size * size.mean()).pow(0.25) + 1e-3 * size.mean().sqrt() + _TINY
         rows = torch.nn.functional.normalize(rows, dim=-1)
-        basis = matrix_power(rows @ rows.mT, -0.5, 0.05) @ rows * (rows.shape[2] / rows.shape[1]) ** 0.5
+        basis = (
+            matrix_power(rows @ rows.mT, -0.5, 0.05) @ rows * (rows.shape[2] / rows.shape[1]) ** 0.5
+        )
         mixing = weight.new_zeros(*weight.shape[:2], rows.shape[1])
-        return cls(unit, (weight / unit).requires_grad_(), mixing.requires_grad_(), basis.nan_to_num().to(dtype))
+        return cls(
+            unit,
+            (weight / unit).requires_grad_(),
+            mixing.requires_grad_(),
+            basis.nan_to_num().to(dtype),
+        )
 
     def value(self, dtype: torch.dtype) -> Tensor:
-        return torch.baddbmm((self.free * self.unit).to(dtype), (self.mixing * self.unit).to(dtype), self.basis.to(dtype))
+        return torch.baddbmm(
+            (self.free * self.unit).to(dtype),
+            (self.mixing * self.unit).to(dtype),
+            self.basis.to(dtype),
+        )
 
 
-def refine(start: Attention, source: Attention, lesson: Lesson, moments: Moments, order: Sequence[int]) -> Attention:
-    """`source` has its heads in the order of `start`'s groups. One step for each batch of `order`."""
+def refine(
+    start: Attention, source: Attention, lesson: Lesson, moments: Moments, order: Sequence[int]
+) -> Attention:
+    """One step for each batch of `order`. `source` has its heads in `start`'s order."""
     dtype = lesson.inputs(order[0]).dtype
     whitening = _Whitening(moments, "q_bias" in start.parts)
     whiten = whitening.inverse.T.to(dtype)
@@ -86,15 +103,26 @@ def refine(start: Attention, source: Attention, lesson: Lesson, moments: Moments
     matrices = {}
     for name in "qkvo":
         rows = source[name] if name == "o" else source[name] @ whitening.root
-        matrices[name] = _Matrix.of(start[name], rows.reshape(len(start[name]), -1, rows.shape[2]), dtype)
-    vectors = {name: part.clone().requires_grad_() for name, part in start.parts.items() if name not in matrices}
+        matrices[name] = _Matrix.of(
+            start[name], rows.reshape(len(start[name]), -1, rows.shape[2]), dtype
+        )
+    vectors = {
+        name: part.clone().requires_grad_()
+        for name, part in start.parts.items()
+        if name not in matrices
+    }
     groups = [
         {"params": [one.free for one in matrices.values()], "lr": _FREE_RATE},
         {"params": [one.mixing for one in matrices.values()], "lr": _MIXING_RATE},
-        *({"params": [one], "lr": _FREE_RATE * _vector_unit(name, start)} for name, one in vectors.items()),
+        *(
+            {"params": [one], "lr": _FREE_RATE * _vector_unit(name, start)}
+            for name, one in vectors.items()
+        ),
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.8, 0.97), eps=1e-12, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, len(order)))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: rate_factor(step, len(order))
+    )
     form = start.form
     del start
 

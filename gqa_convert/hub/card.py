@@ -9,7 +9,9 @@ from gqa_convert.report.blocks import Block, Table, markdown, scaled
 from gqa_convert.report.quality import quality_table, verdict_line
 
 _WARNINGS = {
-    "collapsed": "This model has collapsed: its output is nonsense. It is only a start for training.",
+    "collapsed": (
+        "This model has collapsed: its output is nonsense. It is only a start for training."
+    ),
     "degraded": "This model is measurably worse than its source. Test it on your task before use.",
     "close": "This model stayed close to its source on the text that was measured.",
     None: "The quality of this model was not measured against its source, and may be very poor.",
@@ -18,7 +20,11 @@ _WARNINGS = {
 
 def model_card(manifest: Manifest, repo: str, loader: str, custom_code: bool) -> str:
     source, quality = manifest.source, manifest.quality
-    front: dict[str, Any] = {"library_name": "transformers", "tags": ["gqa-convert"], **manifest.licence}
+    front: dict[str, Any] = {
+        "library_name": "transformers",
+        "tags": ["gqa-convert"],
+        **manifest.licence,
+    }
     if source.on_hub:
         front["base_model"] = source.name
     before = manifest.cache_bytes_per_token * manifest.source_kv_heads // manifest.kv_heads
@@ -39,9 +45,21 @@ def model_card(manifest: Manifest, repo: str, loader: str, custom_code: bool) ->
         f"---\n{yaml.safe_dump(front)}---\n",
         f"# {markdown([repo.rpartition('/')[2]])}",
         markdown(summary),
-        *(["## Quality\n", markdown([quality_table(quality), verdict_line(quality)])] if quality else []),
+        *(
+            ["## Quality\n", markdown([quality_table(quality), verdict_line(quality)])]
+            if quality
+            else []
+        ),
         "## Settings\n",
-        markdown([Table(["Step", "Settings"], [[one.command, _settings(one)] for one in manifest.steps], 2)]),
+        markdown(
+            [
+                Table(
+                    ["Step", "Settings"],
+                    [[one.command, _settings(one)] for one in manifest.steps],
+                    2,
+                )
+            ]
+        ),
         "## Loading\n",
         f"```python\nfrom transformers import {loader}, AutoTokenizer\n\n"
         f'model = {loader}.from_pretrained("{repo}"{trust})\n'
@@ -53,6 +71,6 @@ def model_card(manifest: Manifest, repo: str, loader: str, custom_code: bool) ->
 def _settings(step: Step) -> str:
     idle = {"max_shard_size", *(() if step.training else ("loss", "train"))}
     given = {key: value for key, value in step.settings.items() if value and key not in idle}
-    if step.learned:
+    if step.tokens_learned:
         given["data"] = " and ".join(one.name for one in step.data) or "sampled from the source"
     return ", ".join(f"{key} {value}" for key, value in given.items())

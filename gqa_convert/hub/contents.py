@@ -14,15 +14,30 @@ from gqa_convert.families.nested import NESTED
 from gqa_convert.families.table import GROUPED_BIGCODE
 from gqa_convert.hub.card import model_card
 
-_WEIGHTS = (".safetensors", ".bin", ".gguf", ".onnx", ".onnx_data", ".pt", ".pth", ".h5", ".msgpack", ".index.json")
+_WEIGHTS = (
+    ".safetensors",
+    ".bin",
+    ".gguf",
+    ".onnx",
+    ".onnx_data",
+    ".pt",
+    ".pth",
+    ".h5",
+    ".msgpack",
+    ".index.json",
+)
 _CONFIGS = ("config.json", "adapter_config.json", f"{CUSTOM_MODULE}.py")
 
 
 def files_to_push(source: Source, manifest: Manifest, repo: str) -> dict[str, Path | bytes]:
     folder, custom = source.store.folder, source.config.get("model_type") == GROUPED_BIGCODE
     names = [*source.shards, "config.json", MANIFEST, *companion_names(source.store.names)]
-    names += ["model.safetensors.index.json"] * bool(source.index) + [f"{CUSTOM_MODULE}.py"] * custom
-    files: dict[str, Path | bytes] = {name: folder / name for name in names if (folder / name).is_file()}
+    names += ["model.safetensors.index.json"] * bool(source.index) + [
+        f"{CUSTOM_MODULE}.py"
+    ] * custom
+    files: dict[str, Path | bytes] = {
+        name: folder / name for name in names if (folder / name).is_file()
+    }
     for name in [name for name in files if name.endswith("config.json")]:
         settings = read_object(folder / name)
         if (clean := _without_paths(settings)) != settings:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from httpx2 import TransportError
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.checkpoint.stores import HUB_ID, network_errors
+from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.hub.contents import files_to_push, model_files, stale_files
 from gqa_convert.recipe import Push
@@ -37,15 +38,21 @@ def check_before_work(settings: Push, measured: bool, finished: bool) -> Publica
     """Everything about a push that can be known before the model exists."""
     if not measured and not settings.allow_poor:
         raise _unmeasured()
-    repo = _persisting(lambda: _examine(HfApi(), settings, Path(settings.folder) if finished else None))
-    return Publication(repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True)
+    repo = _persisting(
+        lambda: _examine(HfApi(), settings, Path(settings.folder) if finished else None)
+    )
+    return Publication(
+        repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True
+    )
 
 
 def push(settings: Push) -> Publication:
     source = open_source(Path(settings.folder))
     manifest = manifest_of(source)
     if manifest is None:
-        raise RefusedError(f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert.")
+        raise RefusedError(
+            f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert."
+        )
     if not settings.allow_poor:
         _require_usable(manifest)
     files, api = files_to_push(source, manifest, settings.repo), HfApi()
@@ -100,7 +107,8 @@ def _examine(api: HfApi, settings: Push, folder: Path | None) -> _Repo:
         owners = [account["name"], *(one["name"] for one in account.get("orgs", []))]
         if name.partition("/")[0].lower() not in map(str.lower, owners):
             raise RefusedError(
-                f"The account {owners[0]} cannot create {name}.", f"Push under {' or '.join(owners)}."
+                f"The account {owners[0]} cannot create {name}.",
+                f"Push under {' or '.join(owners)}.",
             ) from None
         return _Repo(False, not settings.public, [], has_branch=settings.revision is None)
     if not info.private and not settings.public:
@@ -121,7 +129,9 @@ def _examine(api: HfApi, settings: Push, folder: Path | None) -> _Repo:
     return _Repo(True, bool(info.private), files, has_branch, same)
 
 
-def _commit(api: HfApi, settings: Push, repo: _Repo, files: dict[str, Path | bytes], stale: list[str]) -> str | None:
+def _commit(
+    api: HfApi, settings: Push, repo: _Repo, files: dict[str, Path | bytes], stale: list[str]
+) -> str | None:
     if not repo.exists:
         # Without exist_ok: a repo that appeared since the check might be public.
         api.create_repo(settings.repo, private=repo.private)
@@ -146,17 +156,33 @@ def _persisting(call: Callable[[], T]) -> T:
             return call()
         except errors.OfflineModeIsEnabled:
             raise RefusedError("The Hub client is offline.", "Unset HF_HUB_OFFLINE.") from None
-        except (errors.HfHubHTTPError, RuntimeError, ValueError, *network_errors()) as error:
+        except (
+            errors.HfHubHTTPError,
+            RuntimeError,
+            ValueError,
+            TransportError,
+            ConnectionError,
+        ) as error:
             # The client wraps a failed file upload in a RuntimeError.
             cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            status = (
+                cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            )
             if status in (401, 403):
-                reason = "does not accept the token" if status == 401 else "forbids this token to write there"
+                reason = (
+                    "does not accept the token"
+                    if status == 401
+                    else "forbids this token to write there"
+                )
                 raise RefusedError(f"The Hub {reason} ({status}).", _LOG_IN) from error
-            if not (isinstance(cause, network_errors()) or (status or 0) >= 429):
-                raise GqaError(f"The Hub rejected the push: {first_line(cause)}.", "Check the repo.") from error
+            if not (isinstance(cause, TransportError | ConnectionError) or (status or 0) >= 429):
+                raise GqaError(
+                    f"The Hub rejected the push: {first_line(cause)}.", "Check the repo."
+                ) from error
             problem = f"The Hub answered {status}" if status else "The connection to the Hub failed"
             if (wait := next(waits, None)) is None:
-                raise GqaError(f"{problem}, {len(RETRY_SECONDS) + 1} times.", "Try again later.") from error
+                raise GqaError(
+                    f"{problem}, {len(RETRY_SECONDS) + 1} times.", "Try again later."
+                ) from error
             progress.note(f"{problem}; trying again in {wait} s.")
             time.sleep(wait)

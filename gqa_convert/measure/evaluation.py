@@ -46,7 +46,9 @@ def evaluate(settings: Evaluate) -> Evaluation:
         needed = plan.blockwise_bytes(one, itemsize, max(lengths.context, lengths.seq_len), False)
         require_memory(needed, device, "Measuring", "Lower --context and --seq-len.", spread=False)
         if settings.samples:
-            require_memory(memory_needed(one, 0, device), device, "--samples", "Leave it out.", True)
+            require_memory(
+                memory_needed(one, 0, device), device, "--samples", "Leave it out.", True
+            )
 
     if data:
         manifests = [manifest_of(one.source) for one in models]
@@ -74,18 +76,31 @@ def evaluate(settings: Evaluate) -> Evaluation:
 
 
 def _samples(models: list[Model], tokens: Tokens, device: torch.device) -> list[Sample]:
-    texts = starts.QUESTIONS[:3] if tokens.chats else (starts.PROSE[0], starts.TECHNICAL[4], starts.CODE[1])
+    texts = (
+        starts.QUESTIONS[:3]
+        if tokens.chats
+        else (starts.PROSE[0], starts.TECHNICAL[4], starts.CODE[1])
+    )
     prompts = [tokens.question(text) if tokens.chats else tokens.opening(text) for text in texts]
 
     def continuations(model: Model) -> list[str]:
         length = min(max(map(len, prompts)) + _SAMPLE_TOKENS, model.layout.positions)
         module = Network(model.as_saved, device).whole()
-        rows = continue_prompts(module, prompts, length, lambda logits, _: logits.argmax(-1), lambda _: None)
+        rows = continue_prompts(
+            module, prompts, length, lambda logits, _: logits.argmax(-1), lambda _: None
+        )
         replies = [row[len(prompt) :] for row, prompt in zip(rows.tolist(), prompts, strict=True)]
-        return [tokens.decode(list(takewhile(lambda one: one not in tokens.stops, row))) for row in replies]
+        return [
+            tokens.decode(list(takewhile(lambda one: one not in tokens.stops, row)))
+            for row in replies
+        ]
 
     ours, *theirs = map(continuations, models)
     return [
-        Sample(prompt=text, continuation=ours[i], reference_continuation=theirs[0][i] if theirs else None)
+        Sample(
+            prompt=text,
+            continuation=ours[i],
+            reference_continuation=theirs[0][i] if theirs else None,
+        )
         for i, text in enumerate(texts)
     ]

@@ -19,18 +19,25 @@ def apply_gates(gates: Gates, quality: Quality | None, reject_collapse: bool = F
         "max_kl": (gates.max_kl, quality.kl),
         "max_ppl_ratio": (gates.max_ppl_ratio, quality.perplexity_ratio),
     }
-    if reject_collapse and gates.max_kl is None and gates.max_ppl_ratio is None:
-        if quality.verdict == "collapsed":
-            ceilings[_COLLAPSE] = (COLLAPSED_RATIO, quality.perplexity_ratio)
+    own_limit = gates.max_kl is not None or gates.max_ppl_ratio is not None
+    if reject_collapse and not own_limit and quality.verdict == "collapsed":
+        ceilings[_COLLAPSE] = (COLLAPSED_RATIO, quality.perplexity_ratio)
     results = [
-        Gate(name=name, limit=limit, value=value, passed=sound and value is not None and value <= limit)
+        Gate(
+            name=name,
+            limit=limit,
+            value=value,
+            passed=sound and value is not None and value <= limit,
+        )
         for name, (limit, value) in ceilings.items()
         if limit is not None
     ]
     if (limit := gates.min_retrieval) is not None:
         # With no probe that the reference passes, nothing shows that the gate holds.
         passed = sound and quality.retrieval is not None and quality.retrieval >= limit
-        results.append(Gate(name="min_retrieval", limit=limit, value=quality.retrieval, passed=passed))
+        results.append(
+            Gate(name="min_retrieval", limit=limit, value=quality.retrieval, passed=passed)
+        )
     return results
 
 

@@ -33,7 +33,10 @@ class Judge:
             return network, final_states(network, batches, self._shelf, advance)
 
     def measure(self, checkpoint: Checkpoint) -> Quality:
-        runs, items = [self._run(checkpoint, "Running the model"), *self._reference], self._suite.items
+        runs, items = (
+            [self._run(checkpoint, "Running the model"), *self._reference],
+            self._suite.items,
+        )
         with ExitStack() as stack:
             for network, _ in runs:
                 stack.enter_context(network.holding(OUTER))

@@ -28,7 +28,9 @@ def chunk_rows(network: Network) -> int:
 
 
 @torch.no_grad()
-def score(item: Item, states: list[tuple[Network, Tensor]], tick: Tick = lambda _: None) -> list[Scores]:
+def score(
+    item: Item, states: list[tuple[Network, Tensor]], tick: Tick = lambda _: None
+) -> list[Scores]:
     """`states` has the model first and any reference second. Their outer pieces are loaded."""
     tokens = item.batch.tokens
     results = [

@@ -37,15 +37,20 @@ def bench(settings: Bench) -> Benchmark:
     for model in models:
         plan.lengths_for(model.layout, max(contexts), None, 1)
         needed = memory_needed(model, max(contexts) * max(settings.batch), device)
-        hardware.require_memory(needed, device, "This benchmark", "Lower --context or --batch.", True)
+        hardware.require_memory(
+            needed, device, "This benchmark", "Lower --context or --batch.", True
+        )
 
     ours, *others = [
-        time_model(one.source.name, one.fetched().as_saved, one.layout, cases, device) for one in models
+        time_model(one.source.name, one.fetched().as_saved, one.layout, cases, device)
+        for one in models
     ]
     theirs = others[0] if others else []
     if theirs:
         ours = [_compared(a, b) for a, b in zip(ours, theirs, strict=True)]
-    return Benchmark(device=str(device), timings=ours, reference_timings=theirs, notes=_notes(ours, theirs))
+    return Benchmark(
+        device=str(device), timings=ours, reference_timings=theirs, notes=_notes(ours, theirs)
+    )
 
 
 def memory_needed(model: Model, cached_tokens: int, device: torch.device) -> int:
@@ -55,7 +60,11 @@ def memory_needed(model: Model, cached_tokens: int, device: torch.device) -> int
 
 @torch.no_grad()
 def time_model(
-    name: str, checkpoint: Checkpoint, layout: Layout, cases: Sequence[tuple[int, int]], device: torch.device
+    name: str,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    cases: Sequence[tuple[int, int]],
+    device: torch.device,
 ) -> list[Timing]:
     gc.collect()  # an earlier model's memory must not count towards this one's peak
     module = Network(checkpoint, device).whole()
@@ -67,12 +76,16 @@ def time_model(
     return timings
 
 
-def _time_case(name: str, module: Any, layout: Layout, context: int, batch: int, device: torch.device) -> Timing:
+def _time_case(
+    name: str, module: Any, layout: Layout, context: int, batch: int, device: torch.device
+) -> Timing:
     for index in hardware.gpus(device):
         torch.cuda.reset_peak_memory_stats(index)
     decoder = Decoder(module, context)
     generator = torch.Generator().manual_seed(0)
-    prompt = torch.randint(module.config.vocab_size, (batch, min(PREFILL, context - 1)), generator=generator)
+    prompt = torch.randint(
+        module.config.vocab_size, (batch, min(PREFILL, context - 1)), generator=generator
+    )
 
     def seconds(tokens: torch.Tensor, cached: int, masked: bool) -> float:
         for layer in decoder.layers:
@@ -96,7 +109,9 @@ def _time_case(name: str, module: Any, layout: Layout, context: int, batch: int,
         return seconds(prompt[:, :1], context - 1, masked)
 
     # With a mask, transformers takes another route for grouped heads, which is sometimes faster.
-    routes = (False, True) if layout.kv_heads < layout.heads and not layout.form.ordered else (False,)
+    routes = (
+        (False, True) if layout.kv_heads < layout.heads and not layout.form.ordered else (False,)
+    )
     masked = min(routes, key=lambda route: min(decode(route), decode(route)))
     with _KeyWatcher() as watcher:
         decode(masked)
@@ -133,14 +148,16 @@ def _compared(ours: Timing, theirs: Timing) -> Timing:
     return replace(
         ours,
         speedup=ours.decode_tokens_per_second / theirs.decode_tokens_per_second,
-        predicted_speedup=(theirs.weight_bytes + theirs.cache_bytes) / (ours.weight_bytes + ours.cache_bytes),
+        predicted_speedup=(theirs.weight_bytes + theirs.cache_bytes)
+        / (ours.weight_bytes + ours.cache_bytes),
     )
 
 
 def _notes(ours: list[Timing], theirs: list[Timing]) -> list[str]:
     notes = [
-        f"At {one.context:,} tokens and batch {one.batch}, the weights are the bottleneck: the cache "
-        f"is {one.cache_bytes / (one.cache_bytes + one.weight_bytes):.0%} of the bytes that a step reads."
+        f"At {one.context:,} tokens and batch {one.batch}, the weights are the bottleneck: "
+        f"the cache is {one.cache_bytes / (one.cache_bytes + one.weight_bytes):.0%} of the bytes "
+        "that a step reads."
         for one in theirs or ours
         if one.cache_bytes < one.weight_bytes
     ]

@@ -54,9 +54,7 @@ class Suite:
         return sum(item.batch.tokens.numel() for item in self.items)
 
 
-def build_suite(
-    supply: Supply, lengths: Lengths, long_scored: int, seed: int
-) -> Suite:
+def build_suite(supply: Supply, lengths: Lengths, long_scored: int, seed: int) -> Suite:
     """`long_scored` caps the held-out text in the long window; unscored text fills the rest."""
     tokens, generator = supply.tokens, torch.Generator().manual_seed(seed)
     context, seq_len = lengths.context, lengths.seq_len
@@ -67,7 +65,9 @@ def build_suite(
     scored, questions = _plant_needles(haystack, held_out, tokens, generator)
     if context <= seq_len:
         held_out[:] = False
-    items.append(Item("long", Batch(tokens.palette.started(haystack[None])), (scored | held_out)[None]))
+    items.append(
+        Item("long", Batch(tokens.palette.started(haystack[None])), (scored | held_out)[None])
+    )
 
     span = min(_COPY_LENGTH, context // 2)
     copies = tokens.palette.random((_COPY_SPANS, span), generator).repeat(1, 2)
@@ -76,7 +76,9 @@ def build_suite(
     items.append(_item("copy", copies, span + (tokens.bos is not None)))
     if tokens.chats:
         items += _conversations(tokens, context)
-    return Suite(supply.label, supply.sampled, seq_len, context, items, questions, held_out, tokens.stops)
+    return Suite(
+        supply.label, supply.sampled, seq_len, context, items, questions, held_out, tokens.stops
+    )
 
 
 def _item(kind: Kind, tokens: Tensor, first_scored: int) -> Item:
@@ -133,7 +135,9 @@ def _plant_needles(
                 continue
             if write(fact, start, end) is not None:
                 scored[start + asked : end] = True
-                questions.append(Question(length, round(planted / length, 2), slice(start + asked, end)))
+                questions.append(
+                    Question(length, round(planted / length, 2), slice(start + asked, end))
+                )
             end = start
     held_out &= ~taken
     return scored, sorted(questions, key=lambda one: (one.length, one.depth))
@@ -149,7 +153,9 @@ def _conversations(tokens: Tokens, context: int) -> list[Item]:
     if not rows:
         return []
     # Padding on the right is harmless: nothing that is scored can see it.
-    padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for _, row in rows], batch_first=True)
+    padded = torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor(row) for _, row in rows], batch_first=True
+    )
     place = torch.arange(padded.shape[1])
     scored = torch.stack([(place >= start) & (place < len(row)) for start, row in rows])
     return [Item("chat", Batch(padded), scored)]

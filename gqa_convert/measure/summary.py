@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -38,7 +39,9 @@ class Sheet:
     @property
     def long_perplexity(self) -> float | None:
         held_out = self.suite.long_text
-        return _exp(float(self.of("long")[0][1].nll[0, held_out].mean())) if held_out.any() else None
+        return (
+            _exp(float(self.of("long")[0][1].nll[0, held_out].mean())) if held_out.any() else None
+        )
 
     @property
     def copy_accuracy(self) -> float:
@@ -81,7 +84,9 @@ def summarise(model: Sheet, reference: Sheet | None) -> Quality:
             for one, ours, theirs in zip(suite.questions, model.needles, found, strict=True)
         ],
         worst_window=WorstWindow(
-            index=worst, perplexity=_exp(float(nll[worst])), kl=float(kl[worst]) if reference else None
+            index=worst,
+            perplexity=_exp(float(nll[worst])),
+            kl=float(kl[worst]) if reference else None,
         ),
     )
     return _compared(quality, model, reference) if reference else quality
@@ -133,12 +138,14 @@ def _kl_by_position(model: Sheet) -> list[PositionKL]:
     suite, windows = model.suite, model.windows("kl")
     beyond = suite.long_text & (torch.arange(suite.context) >= suite.seq_len)
     values = torch.cat([windows.flatten(), model.of("long")[0][1].kl[0, beyond]])
-    places = torch.cat([torch.arange(1, suite.seq_len).repeat(len(windows)), beyond.nonzero()[:, 0]])
+    places = torch.cat(
+        [torch.arange(1, suite.seq_len).repeat(len(windows)), beyond.nonzero()[:, 0]]
+    )
     last = max(suite.context, suite.seq_len)
     edges = [0, *(2**n for n in range(7, last.bit_length() + 1) if 2**n < last), last]
     return [
         PositionKL(start=start, end=end, kl=float(values[inside].mean()))
-        for start, end in zip(edges, edges[1:], strict=False)
+        for start, end in pairwise(edges)
         if (inside := (places >= start) & (places < end)).any()
     ]
 

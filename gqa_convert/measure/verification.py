@@ -46,7 +46,11 @@ def verify(settings: Verify) -> Verification:
         parting = _parting(model, reference.fetched(), tokens, device)
     failed = [check for check in checks if not check.passed]
     result = Verification(
-        model=model.source.name, ok=not failed, kv_heads=model.layout.kv_heads, checks=checks, **parting
+        model=model.source.name,
+        ok=not failed,
+        kv_heads=model.layout.kv_heads,
+        checks=checks,
+        **parting,
     )
     if failed:
         cause = f"The check '{failed[0].name}' failed: {failed[0].detail}."
@@ -63,7 +67,9 @@ def _probe_tokens(model: Model, seed: int) -> Tensor:
     return torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(seed))
 
 
-def _stock_checks(model: Model, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> list[Check]:
+def _stock_checks(
+    model: Model, tokens: Tensor, device: torch.device, dtype: torch.dtype
+) -> list[Check]:
     auto: Any = AutoModelForImageTextToText if model.source_type in NESTED else AutoModelForCausalLM
     try:
         with quiet():
@@ -83,7 +89,9 @@ def _stock_checks(model: Model, tokens: Tensor, device: torch.device, dtype: tor
         return Check(name=name, passed=not faults, detail=listed)
 
     broken = [
-        name for name, one in loaded.named_parameters() if not torch.stack(one.aminmax()).isfinite().all()
+        name
+        for name, one in loaded.named_parameters()
+        if not torch.stack(one.aminmax()).isfinite().all()
     ]
     output = loaded(tokens.to(loaded.device), use_cache=True)
     cache = next(value for value in output.values() if hasattr(value, "layers"))
@@ -112,7 +120,9 @@ def _tokenizer_checks(model: Model, reference: Model) -> list[Check]:
     return [Check(name="same tokenizer", passed=True, detail="")]
 
 
-def _parting(model: Model, reference: Model, tokens: Tensor, device: torch.device) -> dict[str, Any]:
+def _parting(
+    model: Model, reference: Model, tokens: Tensor, device: torch.device
+) -> dict[str, Any]:
     ours, theirs = (_trace(one, tokens, device) for one in (model, reference))
     errors = [
         float(((a - b).norm(dim=-1) / b.norm(dim=-1)).mean())
@@ -125,7 +135,9 @@ def _parting(model: Model, reference: Model, tokens: Tensor, device: torch.devic
         "reference": reference.source.name,
         "layer_errors": errors,
         "tolerance": tolerance,
-        "first_different_layer": next((i for i, e in enumerate(errors) if not e <= tolerance), None),
+        "first_different_layer": next(
+            (i for i, e in enumerate(errors) if not e <= tolerance), None
+        ),
         "logit_error": float(gap.abs().mean()),
     }
 

@@ -9,14 +9,21 @@ from gqa_convert.recipe import Convert, Uptrain
 _FIRST_UPTRAINING = 2 * 10**6
 
 
-def advice(settings: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool) -> list[str]:
+def advice(
+    settings: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool
+) -> list[str]:
     if manifest.kv_heads == manifest.source_kv_heads and not manifest.learned:
         return ["No heads were merged, so this is the source's function in a new folder."]
     notes = ["LoRA adapters made for the source no longer apply."]
     quality, trained = manifest.quality, manifest.steps[-1].training
     out = str(settings.out)
     tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0)
-    words = ["gqa-convert", "uptrain", out if passed else str(folder), f"{out.rstrip('/')}-uptrained"]
+    words = [
+        "gqa-convert",
+        "uptrain",
+        out if passed else str(folder),
+        f"{out.rstrip('/')}-uptrained",
+    ]
     words += [word for one in settings.data for word in ("--data", str(one))]
     uptrain = shlex.join([*words, "--tokens", f"{tokens // 10**6}M"])
     if not manifest.learned and (quality is None or quality.verdict != "close"):

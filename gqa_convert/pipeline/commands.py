@@ -15,7 +15,12 @@ from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model, open_model
 from gqa_convert.families.runtimes import runtime_notes
 from gqa_convert.pipeline.delivery import MODEL, Check, Order, deliver
-from gqa_convert.pipeline.preparation import Identity, conversion_needs, destination_for, open_supply
+from gqa_convert.pipeline.preparation import (
+    Identity,
+    conversion_needs,
+    destination_for,
+    open_supply,
+)
 from gqa_convert.recipe import Convert, Uptrain
 from gqa_convert.results import Needs, Output
 from gqa_convert.text.data import find_data
@@ -33,6 +38,7 @@ def convert(settings: Convert, keep_finished: bool = False) -> Output:
     identity = Identity.of("convert", settings, [model.source], data)
     lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
     fits = settings.method == "fit" and target != model.layout
+    budget = plan.calibration_tokens(model, settings) if fits else 0
     learns = fits or settings.uptrain_tokens > 0
     measures = learns or settings.gated or settings.method == "fit"
     supply = open_supply(model, settings, data) if measures else None
@@ -45,7 +51,7 @@ def convert(settings: Convert, keep_finished: bool = False) -> Output:
         needs = course.after(needs)
 
     def build(work: Work) -> None:
-        first, step = _CONVERTED if course else MODEL, identity.step(learned=learns)
+        first, step = _CONVERTED if course else MODEL, identity.step(budget)
         if not work.path(first).exists():
             fetched = model.fetched()
             [merged] = conversion.merge(fetched, [target.kv_heads], settings, supply, work)
@@ -56,10 +62,12 @@ def convert(settings: Convert, keep_finished: bool = False) -> Output:
     planned = replace(
         _planned(settings, model, model.layout, target, needs),
         method=settings.method,
-        calibration_tokens=plan.calibration_tokens(model, settings) if fits else None,
+        calibration_tokens=budget or None,
     )
     check = Check(model, supply, lengths) if supply else None
-    return deliver(Order(settings, identity, destination, planned, build, check, learns), keep_finished)
+    return deliver(
+        Order(settings, identity, destination, planned, build, check, learns), keep_finished
+    )
 
 
 def uptrain(settings: Uptrain, keep_finished: bool = False) -> Output:
@@ -79,12 +87,14 @@ def uptrain(settings: Uptrain, keep_finished: bool = False) -> Output:
     needs = course.after(Needs(download_bytes=downloads, disk_bytes=0, memory_bytes=0))
 
     def build(work: Work) -> None:
-        step = identity.step(learned=True, teacher=origin_of(teacher.source) if teacher else None)
+        step = identity.step(0, teacher=origin_of(teacher.source) if teacher else None)
         course.run(model.fetched(), step, work, MODEL, continues=False)
 
     planned = _planned(settings, model, (teacher or model).layout, model.layout, needs)
     check = Check(teacher, supply, lengths)
-    return deliver(Order(settings, identity, destination, planned, build, check, True), keep_finished)
+    return deliver(
+        Order(settings, identity, destination, planned, build, check, True), keep_finished
+    )
 
 
 def _teacher(settings: Uptrain, manifest: Manifest | None) -> Model | None:
@@ -111,7 +121,9 @@ def locate(origin: Origin) -> Source | None:
     return source if source is not None and source.identity == origin.identity else None
 
 
-def _planned(settings: Convert | Uptrain, model: Model, source: Layout, target: Layout, needs: Needs) -> Output:
+def _planned(
+    settings: Convert | Uptrain, model: Model, source: Layout, target: Layout, needs: Needs
+) -> Output:
     size = plan.element_bytes(model.checkpoint)
     config = target.configured(model.checkpoint.config)
     return Output(

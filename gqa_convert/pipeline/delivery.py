@@ -107,7 +107,9 @@ def deliver(order: Order, keep_finished: bool) -> Output:
 
 def _made_by(out: Path, identity: Identity) -> bool:
     manifest = out / MANIFEST
-    return manifest.is_file() and read_manifest(manifest).steps[-1].fingerprint == digest(identity.record)
+    return manifest.is_file() and read_manifest(manifest).steps[-1].fingerprint == digest(
+        identity.record
+    )
 
 
 def _measured(order: Order, folder: Path, work: Work) -> Manifest:
@@ -137,5 +139,8 @@ def _pushed(order: Order, result: Output) -> Output:
     try:
         return replace(result, publication=push(_push_settings(order)))
     except GqaError as error:
-        step = f"{error.next_step} The model is safe in {order.destination.out}; `gqa-convert push` sends it."
+        step = (
+            f"{error.next_step} The model is safe in {order.destination.out}; `gqa-convert push` "
+            "sends it."
+        )
         raise type(error)(error.cause, step, result) from error

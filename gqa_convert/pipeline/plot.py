@@ -14,10 +14,17 @@ def draw(result: SweepResult, path: Path) -> None:
     heads = [result.source_kv_heads, *(point.kv_heads for point in result.points)]
     ratios = [1.0, *(point.quality.perplexity_ratio or math.nan for point in result.points)]
     sizes = [result.source_cache_bytes_per_token, *(p.cache_bytes_per_token for p in result.points)]
-    speeds = [result.source_decode_tokens_per_second, *(p.decode_tokens_per_second for p in result.points)]
+    speeds = [
+        result.source_decode_tokens_per_second,
+        *(p.decode_tokens_per_second for p in result.points),
+    ]
     panels = {
-        f"KV cache at {first.context:,} tokens (MB)": [size * first.context / 1e6 for size in sizes],
-        f"Measured decoding at {first.context:,} tokens (tokens/s)": [one or math.nan for one in speeds],
+        f"KV cache at {first.context:,} tokens (MB)": [
+            size * first.context / 1e6 for size in sizes
+        ],
+        f"Measured decoding at {first.context:,} tokens (tokens/s)": [
+            one or math.nan for one in speeds
+        ],
     }
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     pair = figure.subplots(1, 2, sharey=True)
@@ -25,8 +32,12 @@ def draw(result: SweepResult, path: Path) -> None:
         axes.plot(values, ratios, style, color="tab:blue")
         for place, (count, x, y) in enumerate(zip(heads, values, ratios, strict=True)):
             chosen = place and count == result.recommended
-            text = f"G = {count}" + (" (source)" if not place else " (recommended)" if chosen else "")
-            axes.annotate(text, (x, y), xytext=(0, 8), textcoords="offset points", ha="center", fontsize=9)
+            text = f"G = {count}" + (
+                " (source)" if not place else " (recommended)" if chosen else ""
+            )
+            axes.annotate(
+                text, (x, y), xytext=(0, 8), textcoords="offset points", ha="center", fontsize=9
+            )
             if chosen:
                 axes.plot([x], [y], "o", color="tab:orange", markersize=9)
         axes.set(xlabel=label, yscale="log")

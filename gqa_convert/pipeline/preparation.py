@@ -29,7 +29,9 @@ _NOT_RECORDED = {
 }
 
 
-def destination_for(settings: Job, out: str | Path, sources: Sequence[Source], data: Sequence[Data]) -> Destination:
+def destination_for(
+    settings: Job, out: str | Path, sources: Sequence[Source], data: Sequence[Data]
+) -> Destination:
     destination = Destination(Path(out).expanduser().resolve(), settings.overwrite)
     folders = [source.store.folder for source in sources]
     destination.check_apart_from(folders, [file for one in data for file in one.files])
@@ -46,9 +48,13 @@ class Identity:
     data: Sequence[Data]
 
     @classmethod
-    def of(cls, command: str, settings: Job, sources: Sequence[Source], data: Sequence[Data]) -> Identity:
+    def of(
+        cls, command: str, settings: Job, sources: Sequence[Source], data: Sequence[Data]
+    ) -> Identity:
         values = {key: value for key, value in vars(settings).items() if key not in _NOT_RECORDED}
-        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+        plain = {
+            key: list(value) if isinstance(value, tuple) else value for key, value in values.items()
+        }
         return cls(command, dict(sorted(plain.items())), sources, data)
 
     @property
@@ -60,7 +66,7 @@ class Identity:
             **self.settings,
         }
 
-    def step(self, learned: bool, teacher: Origin | None = None) -> Step:
+    def step(self, tokens_learned: int, teacher: Origin | None = None) -> Step:
         for one in self.data:
             if one.path is not None:
                 remember_path(one.identity, one.path)
@@ -68,8 +74,11 @@ class Identity:
             command=self.command,
             settings=self.settings,
             fingerprint=digest(self.record),
-            data=[Origin(name=one.name, identity=one.identity, on_hub=one.path is None) for one in self.data],
-            learned=learned,
+            data=[
+                Origin(name=one.name, identity=one.identity, on_hub=one.path is None)
+                for one in self.data
+            ],
+            tokens_learned=tokens_learned,
             teacher=teacher,
         )
 
@@ -101,8 +110,12 @@ def conversion_needs(
         lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
         itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
         memory = plan.blockwise_bytes(model, itemsize, lengths.context, fitting=budget > 0)
-        require_memory(memory, device, "One layer", "Lower --context, or use a larger device.", False)
-        memory = max(memory, supply.check(lengths.held_out, natural_tokens(budget), lengths.seq_len))
+        require_memory(
+            memory, device, "One layer", "Lower --context, or use a larger device.", False
+        )
+        memory = max(
+            memory, supply.check(lengths.held_out, natural_tokens(budget), lengths.seq_len)
+        )
         if budget:
             # Finished blocks, and the activations that may spill.
             blocks = sum(plan.attention_parameters(one) * one.layers for one in targets)

@@ -29,7 +29,11 @@ def run(settings: Run) -> Output:
     path = Path(settings.recipe).expanduser()
     if not path.is_file():
         raise RefusedError(f"The recipe {path} is not a file.", "Give a YAML recipe or a manifest.")
-    flags = {key: value for key, value in vars(settings).items() if value and key not in ("recipe", "report")}
+    flags = {
+        key: value
+        for key, value in vars(settings).items()
+        if value and key not in ("recipe", "report")
+    }
     if path.suffix.lower() == ".json":
         return _reproduce(path, flags)
     return reporting(partial(commands.convert, keep_finished=True), read_recipe(path, flags))
@@ -49,7 +53,9 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
         listed = [data] if isinstance(data, str) else data
         values["data"] = [local(one, is_hub_data(one)) for one in listed]
     for key in values.keys() & {"model", "out", "report"}:
-        values[key] = local(values[key], key == "model" and bool(HUB_ID.fullmatch(str(values[key]))))
+        values[key] = local(
+            values[key], key == "model" and bool(HUB_ID.fullmatch(str(values[key])))
+        )
     if "model" in flags:
         values.pop("revision", None)
     return _validated(Convert, values | flags, path)
@@ -90,7 +96,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
-    known = {item.name: item for item in fields(kind)}
+    known: dict[str, Any] = {item.name: item for item in fields(kind)}
     for key in values:
         if key not in known:
             longer = [name for name in known if key.lower() in name]
@@ -112,7 +118,7 @@ def _validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
 
 
 def _reproduce(path: Path, flags: dict[str, Any]) -> Output:
-    """Run a manifest's steps again. Each but the last is kept beside OUT, as OUT.step1 and so on."""
+    """Run a manifest's steps again. Each but the last is kept as OUT.step1 and so on."""
     manifest = read_manifest(path)
     if "out" not in flags:
         raise RefusedError("A manifest holds no paths.", "Add --out.")
@@ -121,19 +127,29 @@ def _reproduce(path: Path, flags: dict[str, Any]) -> Output:
     jobs: list[Convert | Uptrain] = []
     for number, step in enumerate(manifest.steps, start=1):
         values = step.settings | {"data": flags.get("data") or _data(step)} | flags
-        values |= {"model": jobs[-1].out, "revision": None} if jobs else {"model": source, "revision": pinned}
+        values |= (
+            {"model": jobs[-1].out, "revision": None}
+            if jobs
+            else {"model": source, "revision": pinned}
+        )
         if number < len(manifest.steps):
             values["out"] = f"{flags['out']}.step{number}"
         if step.command == "uptrain":
-            own = step.teacher is None or (jobs and step.teacher.identity == manifest.source.identity)
-            values["teacher"] = None if own or step.teacher is None else _place(step.teacher, "a copy")
+            own = step.teacher is None or (
+                jobs and step.teacher.identity == manifest.source.identity
+            )
+            values["teacher"] = (
+                None if own or step.teacher is None else _place(step.teacher, "a copy")
+            )
             jobs.append(_validated(Uptrain, values, path))
         else:
             jobs.append(_validated(Convert, values, path))
     for job in jobs[:1] if flags.get("dry_run") else jobs:
         if job is not jobs[-1]:
             job = replace(job, max_ppl_ratio=float("inf"))  # noqa: PLW2901
-        result = commands.convert(job, True) if isinstance(job, Convert) else commands.uptrain(job, True)
+        result = (
+            commands.convert(job, True) if isinstance(job, Convert) else commands.uptrain(job, True)
+        )
     return result
 
 

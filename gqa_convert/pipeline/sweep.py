@@ -48,13 +48,17 @@ _CSV_QUALITY = (
 def sweep(settings: Sweep) -> SweepResult:
     start, data = time.monotonic(), [find_data(one) for one in settings.data]
     model = open_model(open_source(settings.model, settings.revision))
-    counts = sorted(set(settings.kv_heads or _usual_counts(model, settings.custom_code)), reverse=True)
+    counts = sorted(
+        set(settings.kv_heads or _usual_counts(model, settings.custom_code)), reverse=True
+    )
     targets = [plan.target_layout(model, count, settings.custom_code) for count in counts]
     destination = destination_for(settings, settings.out, [model.source], data)
     destination.check_free()
     identity = Identity.of("sweep", settings, [model.source], data)
     supply, size = open_supply(model, settings, data), plan.element_bytes(model.checkpoint)
-    check = Check(model, supply, plan.check_lengths(model.layout, settings.context, settings.effort))
+    check = Check(
+        model, supply, plan.check_lengths(model.layout, settings.context, settings.effort)
+    )
     result = SweepResult(
         model=model.source.name,
         out=str(settings.out),
@@ -79,7 +83,9 @@ def sweep(settings: Sweep) -> SweepResult:
             SweepPoint(
                 kv_heads=target.kv_heads,
                 cache_bytes_per_token=target.cache_bytes_per_token(size),
-                decode_tokens_per_second=_speed(_open(work, target.kv_heads), settings, check, work),
+                decode_tokens_per_second=_speed(
+                    _open(work, target.kv_heads), settings, check, work
+                ),
                 quality=quality,
                 gates=apply_gates(settings, quality),
             )
@@ -126,8 +132,10 @@ def _convert_all(
     missing = [count for count in counts if not work.path(_name(count)).exists()]
     for merged in conversion.merge(model, missing, settings, check.supply, work):
         # The manifest says how `convert` makes this one model.
-        own = replace(identity, command="convert", settings=identity.settings | {"kv_heads": merged.kv_heads})
-        step = own.step(learned=settings.method == "fit")
+        own = replace(
+            identity, command="convert", settings=identity.settings | {"kv_heads": merged.kv_heads}
+        )
+        step = own.step(plan.calibration_tokens(model, settings))
         conversion.save(model, merged, step, work, _name(merged.kv_heads), settings.max_shard_size)
 
 
@@ -164,7 +172,9 @@ def recommend(points: list[SweepPoint], source_bytes: int, gated: bool) -> tuple
     close = [one for one in points if one.quality.verdict == "close"]
     if close and not gated:
         return close[-1], "It is the smallest that stays close to the source."
-    warning = f"None {'passes the gates' if gated else 'is close to the source'} without uptraining."
+    warning = (
+        f"None {'passes the gates' if gated else 'is close to the source'} without uptraining."
+    )
     alive = [one for one in points if one.quality.verdict != "collapsed"]
     if not alive:
         return points[0], f"{warning} All collapsed, so none is usable; this is the largest."
@@ -196,7 +206,9 @@ def _write(result: SweepResult, work: Work) -> None:
                 table.writerow([*(getattr(point, name) for name in own), *figures])
         draw(result, folder / "sweep.png")
         # Linked, not moved, so that a kill before the last rename loses no model.
-        shutil.copytree(work.path(_name(result.recommended or 0)), folder / MODEL, copy_function=_link)
+        shutil.copytree(
+            work.path(_name(result.recommended or 0)), folder / MODEL, copy_function=_link
+        )
 
 
 def _link(source: str, target: str) -> None:

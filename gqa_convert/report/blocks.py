@@ -24,7 +24,9 @@ def printable(text: str) -> str:
 def escaped(text: str) -> str:
     """Also defuses mentions, references and bare links, which Markdown hosts make active."""
     text = re.sub(r"[\\`*_\[\]<>|~#$&!{}]|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
-    return re.sub(r"^([-+=]|\d+[.)](?= ))", "&#8203;\\1", text.replace("\n", " ").replace("@", "@&#8203;"))
+    return re.sub(
+        r"^([-+=]|\d+[.)](?= ))", "&#8203;\\1", text.replace("\n", " ").replace("@", "@&#8203;")
+    )
 
 
 def markdown(blocks: Iterable[Block]) -> str:

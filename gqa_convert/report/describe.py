@@ -15,19 +15,35 @@ def describe(result: results.Result) -> list[Block]:
 @describe.register
 def _inspection(result: results.Inspection) -> list[Block]:
     size = f"{result.parameters / 1e6:,.0f}M parameters, " if result.parameters else ""
-    header = ["KV heads", "Per token", "Per layer", "Cache", "At 8 bits", "Parameters saved", "Tensor parallel"]
+    header = [
+        "KV heads",
+        "Per token",
+        "Per layer",
+        "Cache",
+        "At 8 bits",
+        "Parameters saved",
+        "Tensor parallel",
+    ]
     rows = [
         [
             f"{one.kv_heads}{' start' * one.recommended}{' *' * one.needs_custom_code}",
-            *map(scaled, (one.cache_bytes_per_token, one.cache_bytes_per_layer, one.cache_bytes, one.cache_bytes_8bit)),
+            *map(
+                scaled,
+                (
+                    one.cache_bytes_per_token,
+                    one.cache_bytes_per_layer,
+                    one.cache_bytes,
+                    one.cache_bytes_8bit,
+                ),
+            ),
             scaled(one.parameters_saved, ""),
             ",".join(map(str, one.tensor_parallel)),
         ]
         for one in result.choices
     ]
     return [
-        f"{result.model}: {result.model_type}, {size}{result.dtype}. {result.layers} layers, each with "
-        f"{result.heads} query and {result.kv_heads} KV heads of {result.head_dim}.",
+        f"{result.model}: {result.model_type}, {size}{result.dtype}. {result.layers} layers, "
+        f"each with {result.heads} query and {result.kv_heads} KV heads of {result.head_dim}.",
         f"Cache in {result.cache_dtype} at {result.context:,} tokens, batch {result.batch}:",
         Table(header, rows),
         *["* Needs --custom-code."] * any(one.needs_custom_code for one in result.choices),
@@ -47,7 +63,8 @@ def _output(result: results.Output) -> list[Block]:
     how = f" by {result.method}" if result.method else ", uptrained"
     how += f" on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
     blocks: list[Block] = [
-        f"{result.model}: {result.source_kv_heads} to {result.kv_heads} KV heads{how}. Cache per token: "
+        f"{result.model}: {result.source_kv_heads} to {result.kv_heads} KV heads{how}. "
+        "Cache per token: "
         f"{scaled(result.source_cache_bytes_per_token)} to {scaled(result.cache_bytes_per_token)}."
     ]
     if result.dry_run:
@@ -56,12 +73,15 @@ def _output(result: results.Output) -> list[Block]:
         blocks.append(f"Wrote {result.out} in {result.seconds:,.1f} s.")
     if trained := result.training:
         line = (
-            f"Uptrained on {trained.tokens:,} tokens. Held-out {trained.measure}: {figure(trained.held_out_before)} "
+            f"Uptrained on {trained.tokens:,} tokens. Held-out {trained.measure}: "
+            f"{figure(trained.held_out_before)} "
             f"to {figure(trained.held_out_after)}, at step {trained.best_step} of {trained.steps}."
         )
         if trained.data_repeats > 1:
             line += f" The text was used {trained.data_repeats:.1f} times."
-        blocks.append(line + (f" Stopped early: {trained.stopped_early}." if trained.stopped_early else ""))
+        blocks.append(
+            line + (f" Stopped early: {trained.stopped_early}." if trained.stopped_early else "")
+        )
     if result.quality:
         blocks += [quality_table(result.quality), verdict_line(result.quality)]
     pushed = describe(result.publication) if result.publication else []
@@ -76,7 +96,10 @@ def _evaluation(result: results.Evaluation) -> list[Block]:
         *details(result),
     ]
     if result.samples:
-        rows = [[one.prompt, one.continuation, one.reference_continuation or ""] for one in result.samples]
+        rows = [
+            [one.prompt, one.continuation, one.reference_continuation or ""]
+            for one in result.samples
+        ]
         blocks.append(Table(["Prompt", "Model", "Reference"], rows, 3))
     return [*blocks, verdict_line(result), *gate_table(result.gates)]
 
@@ -87,19 +110,30 @@ def _verification(result: results.Verification) -> list[Block]:
     blocks: list[Block] = [result.model, Table(["Check", "", ""], rows, 3)]
     if result.layer_errors:
         layer, limit = result.first_different_layer, f"rounding explains {result.tolerance:.1%}"
-        blocks.append(
-            f"Every layer matches {result.reference}: the largest error is {max(result.layer_errors):.2%}, and {limit}."
-            if layer is None
-            else f"It parts from {result.reference} at layer {layer}: the error there is {result.layer_errors[layer]:.1%}, "
-            f"and {limit}. Merged heads do that; with the source's own number of KV heads, no layer should."
-        )
+        if layer is None:
+            largest = f"the largest error is {max(result.layer_errors):.2%}"
+            blocks.append(f"Every layer matches {result.reference}: {largest}, and {limit}.")
+        else:
+            blocks.append(
+                f"It parts from {result.reference} at layer {layer}: the error there is "
+                f"{result.layer_errors[layer]:.1%}, and {limit}. Merged heads do that; with the "
+                "source's own number of KV heads, no layer should."
+            )
         blocks.append(f"Log-probabilities differ by {result.logit_error:.2g} on average.")
     return blocks
 
 
 @describe.register
 def _benchmark(result: results.Benchmark) -> list[Block]:
-    header = ["KV heads", "Context", "Batch", "Prefill tok/s", "Decode tok/s", "Cache", "Peak memory"]
+    header = [
+        "KV heads",
+        "Context",
+        "Batch",
+        "Prefill tok/s",
+        "Decode tok/s",
+        "Cache",
+        "Peak memory",
+    ]
     rows = [
         [
             *(f"{count:,}" for count in (one.kv_heads, one.context, one.batch)),
@@ -116,13 +150,23 @@ def _benchmark(result: results.Benchmark) -> list[Block]:
         if one.speedup is not None
     ]
     against = f" against {result.reference_timings[0].model} (first)" if gains else ""
-    compared = [Table(["Context", "Batch", "Speed-up", "Predicted by bytes"], gains, 0)] if gains else []
-    return [f"{result.timings[0].model}{against} on {result.device}", Table(header, rows, 0), *compared, *result.notes]
+    compared = (
+        [Table(["Context", "Batch", "Speed-up", "Predicted by bytes"], gains, 0)] if gains else []
+    )
+    return [
+        f"{result.timings[0].model}{against} on {result.device}",
+        Table(header, rows, 0),
+        *compared,
+        *result.notes,
+    ]
 
 
 @describe.register
 def _sweep(result: results.SweepResult) -> list[Block]:
-    title = f"{result.model}: {result.source_kv_heads} KV heads to {', '.join(map(str, result.kv_heads))} by {result.method}."
+    title = (
+        f"{result.model}: {result.source_kv_heads} KV heads to "
+        f"{', '.join(map(str, result.kv_heads))} by {result.method}."
+    )
     if result.dry_run:
         return [title, _needs(result.needs)]
     source = [str(result.source_kv_heads), "source", scaled(result.source_cache_bytes_per_token)]
@@ -130,7 +174,8 @@ def _sweep(result: results.SweepResult) -> list[Block]:
     rows += [
         [
             str(point.kv_heads),
-            str(point.quality.verdict) + ("" if all(gate.passed for gate in point.gates) else ", fails"),
+            str(point.quality.verdict)
+            + ("" if all(gate.passed for gate in point.gates) else ", fails"),
             scaled(point.cache_bytes_per_token),
             figure(point.decode_tokens_per_second),
             figure(point.quality.perplexity_ratio),
@@ -140,12 +185,23 @@ def _sweep(result: results.SweepResult) -> list[Block]:
         for point in result.points
     ]
     quality = result.points[0].quality
-    header = ["KV heads", "Verdict", "Cache per token", "Decode tok/s", "Perplexity ratio", "KL", "Retrieval"]
+    header = [
+        "KV heads",
+        "Verdict",
+        "Cache per token",
+        "Decode tok/s",
+        "Perplexity ratio",
+        "KL",
+        "Retrieval",
+    ]
     kept = any(all(gate.passed for gate in point.gates) for point in result.points)
     return [
         title,
         Table(header, rows, 2),
-        f"Measured on {quality.text}, up to {quality.context:,} tokens, in {result.seconds:,.0f} s.",
+        (
+            f"Measured on {quality.text}, up to {quality.context:,} tokens, in "
+            f"{result.seconds:,.0f} s."
+        ),
         f"Recommended: {result.recommended} KV heads. {result.reason}",
         *[f"That model is in {result.out}/model, beside the tables and the plot."] * kept,
     ]
@@ -164,5 +220,8 @@ def _families(result: results.Families) -> list[Block]:
     rows = [[one.model_type, one.becomes, one.kv_heads, one.llama_cpp] for one in result.families]
     return [
         Table(["Type", "Output type", "KV heads", "llama.cpp"], rows, 4),
-        "Any other decoder with num_key_value_heads is converted if a tiny instance of it passes our checks.",
+        (
+            "Any other decoder with num_key_value_heads is converted if a tiny instance of it "
+            "passes our checks."
+        ),
     ]

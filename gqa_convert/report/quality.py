@@ -14,7 +14,11 @@ def quality_table(quality: Quality) -> Table:
             figure(q.perplexity, q.perplexity_se),
             figure(q.reference_perplexity, q.reference_perplexity_se),
         ],
-        [f"Perplexity, 1 x {q.context:,} tokens", figure(q.long_perplexity), figure(q.reference_long_perplexity)],
+        [
+            f"Perplexity, 1 x {q.context:,} tokens",
+            figure(q.long_perplexity),
+            figure(q.reference_long_perplexity),
+        ],
         ["KL from the reference", figure(q.kl, q.kl_se), ""],
         ["Top-1 agreement", percent(q.top1_agreement, q.top1_agreement_se), ""],
         ["Copy accuracy", percent(q.copy_accuracy), percent(q.reference_copy_accuracy)],
@@ -29,7 +33,10 @@ def verdict_line(quality: Quality) -> str:
     where = f"{quality.text}, up to {quality.context:,} tokens"
     if quality.verdict is None:
         return f"Measured on {where}. A verdict needs a reference."
-    line = f"Verdict: {quality.verdict} on {where}. Perplexity is {figure(quality.perplexity_ratio)}x the reference's"
+    line = (
+        f"Verdict: {quality.verdict} on {where}. Perplexity is "
+        f"{figure(quality.perplexity_ratio)}x the reference's"
+    )
     line += "." if quality.retrieval is None else f" and retrieval {quality.retrieval:.0%} of it."
     if quality.probes_left_out:
         line += f" Left out, as the reference fails it too: {', '.join(quality.probes_left_out)}."
@@ -49,15 +56,25 @@ def details(quality: Quality) -> list[Block]:
         found = f"{sum(one.found for one in needles)} of {len(needles)}"
         rows.append([f"{length:,}", missed, found, str(theirs) if quality.verdict else ""])
     if rows:
-        blocks.append(Table(["Needles at length", "Missed at depth", "Found", "Reference"], rows, 2))
+        blocks.append(
+            Table(["Needles at length", "Missed at depth", "Found", "Reference"], rows, 2)
+        )
     worst = quality.worst_window
     kl = "" if worst.kl is None else f", KL {figure(worst.kl)}"
-    return [*blocks, f"Worst window: number {worst.index + 1}, perplexity {figure(worst.perplexity)}{kl}."]
+    return [
+        *blocks,
+        f"Worst window: number {worst.index + 1}, perplexity {figure(worst.perplexity)}{kl}.",
+    ]
 
 
 def gate_table(gates: list[Gate]) -> list[Block]:
     rows = [
-        [gate.name, "passed" if gate.passed else "FAILED", figure(gate.value) or "none", figure(gate.limit)]
+        [
+            gate.name,
+            "passed" if gate.passed else "FAILED",
+            figure(gate.value) or "none",
+            figure(gate.limit),
+        ]
         for gate in gates
     ]
     return [Table(["Gate", "", "Measured", "Limit"], rows, 2)] if rows else []

@@ -19,16 +19,20 @@ class Preallocated(DynamicLayer):
     """
 
     def __init__(self, capacity: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.capacity = capacity
         self.length = 0
         self.buffers: list[Tensor] = []
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         new = (key_states, value_states)
         if not self.buffers:
             self.lazy_initialization(*new)
-            self.buffers = [one.new_empty(*one.shape[:2], self.capacity, one.shape[3]) for one in new]
+            self.buffers = [
+                one.new_empty(*one.shape[:2], self.capacity, one.shape[3]) for one in new
+            ]
         for buffer, states in zip(self.buffers, new, strict=True):
             buffer[:, :, self.length : self.length + states.shape[2]] = states
         return self.resize(self.length + key_states.shape[2])

@@ -25,7 +25,7 @@ def pick_device(name: str) -> torch.device:
 
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
@@ -50,7 +50,9 @@ def free_memory(device: torch.device, spread: bool = False) -> int:
     if device.type == "cuda":
         indices = gpus(device) if spread else gpus(device)[:1]
         return sum(
-            torch.cuda.mem_get_info(i)[0] + torch.cuda.memory_reserved(i) - torch.cuda.memory_allocated(i)
+            torch.cuda.mem_get_info(i)[0]
+            + torch.cuda.memory_reserved(i)
+            - torch.cuda.memory_allocated(i)
             for i in indices
         )
     free = int(psutil.virtual_memory().available)

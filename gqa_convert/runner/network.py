@@ -47,7 +47,7 @@ class Network:
         with init_empty_weights(include_buffers=False):
             self.module = build(checkpoint.config, self.dtype)
         self.path, self.blocks = find_blocks(self.module)
-        self._conversions = get_model_conversion_mapping(self.module)
+        self._conversions: list[Any] = get_model_conversion_mapping(self.module)
         self._saved: dict[int, list[str]] = defaultdict(list)
         self._own: dict[int, list[str]] = defaultdict(list)
         state = self.module.state_dict()
@@ -137,7 +137,10 @@ class Network:
             return dict.fromkeys(pieces, self.device)
         room = {i: int(share * free_memory(torch.device("cuda", i))) for i in gpus(self.device)}
         # The outer weights are tied to each other, so they all stay on the first GPU.
-        room[0] -= sum(self.checkpoint.tensors[name].numel for name in self._saved[OUTER]) * self.dtype.itemsize
+        room[0] -= (
+            sum(self.checkpoint.tensors[name].numel for name in self._saved[OUTER])
+            * self.dtype.itemsize
+        )
         whole = [type(self.blocks[0]).__name__]
         room = get_balanced_memory(self.blocks, room, no_split_module_classes=whole)
         found = infer_auto_device_map(self.blocks, room, whole, clean_result=False)
@@ -151,7 +154,10 @@ class Network:
         if len(set(placement.values())) == 1:
             return
         device_map = {f"{self.path}.{i}": placement[i].index for i in range(len(self.blocks))}
-        for name, _ in (*self.module.named_parameters(remove_duplicate=False), *self.module.named_buffers()):
+        for name, _ in (
+            *self.module.named_parameters(remove_duplicate=False),
+            *self.module.named_buffers(),
+        ):
             if self._piece(name) == OUTER:
                 device_map[name.rpartition(".")[0]] = placement[OUTER].index
         dispatch_model(self.module, device_map)
@@ -165,7 +171,10 @@ class Network:
         return self.module
 
     def inputs(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": tokens.to(self.device, torch.long), "use_cache": False}
+        inputs: dict[str, Any] = {
+            "input_ids": tokens.to(self.device, torch.long),
+            "use_cache": False,
+        }
         if positions is not None:
             # Without a mask, a jump in the positions would be read as a new packed sequence.
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -201,14 +210,18 @@ class Network:
     @cached_property
     def _blocks_return_tuples(self) -> bool:
         """True of a few older classes. Any other fails when its final norm is given a tuple."""
-        row = torch.zeros(1, 1, self.module.config.hidden_size, dtype=self.dtype, device=self.device)
+        row = torch.zeros(
+            1, 1, self.module.config.hidden_size, dtype=self.dtype, device=self.device
+        )
         try:
             self._finish(row, (row, None))
         except (AttributeError, TypeError):
             return False
         return True
 
-    def final_hidden(self, tokens: Tensor, positions: Tensor | None, recompute: bool = False) -> Tensor:
+    def final_hidden(
+        self, tokens: Tensor, positions: Tensor | None, recompute: bool = False
+    ) -> Tensor:
         """The last block's output, from a whole model. `recompute` trades time for memory."""
         found: list[Tensor] = []
 
@@ -216,7 +229,11 @@ class Network:
             found.append(main_output(output))
             raise EnoughError
 
-        with suppress(EnoughError), self.blocks[-1].register_forward_hook(stop), ExitStack() as stack:
+        with (
+            suppress(EnoughError),
+            self.blocks[-1].register_forward_hook(stop),
+            ExitStack() as stack,
+        ):
             # transformers' own switch for this needs training mode, and so turns dropout on.
             for block in self.blocks if recompute else ():
                 stack.enter_context(replaced(block, partial(_recomputed, block.forward)))

@@ -18,7 +18,9 @@ class Batch:
     positions: Tensor | None = None  # (1, T), where they are not 0, 1, 2 and so on
 
 
-def embed(network: Network, batches: Sequence[Batch], shelf: Shelf) -> tuple[Stream, list[list[Call]]]:
+def embed(
+    network: Network, batches: Sequence[Batch], shelf: Shelf
+) -> tuple[Stream, list[list[Call]]]:
     """The first block's inputs, and the other arguments of each batch at each block."""
     stream, calls = Stream(shelf), []
     # Masks and rotary tables depend only on these keys, so like batches share them.

@@ -29,7 +29,9 @@ class Corpus:
         while len(self._read) < count and (ids := next(self._rest, None)) is not None:
             self._read.extend(ids)
         part = self._read[:count]
-        return torch.frombuffer(part, dtype=torch.int32) if part else torch.empty(0, dtype=torch.int32)
+        return (
+            torch.frombuffer(part, dtype=torch.int32) if part else torch.empty(0, dtype=torch.int32)
+        )
 
     @cached_property
     def held_out(self) -> int:

@@ -52,7 +52,9 @@ class Mixture:
         used = read = 0
         while used + self.seq_len <= self.total:
             kind = _CYCLE[len(plan) % len(_CYCLE)] if self.synthetic else "T"
-            length = self.longest(self.total, self.seq_len, self.reach) if kind == "L" else self.seq_len
+            length = (
+                self.longest(self.total, self.seq_len, self.reach) if kind == "L" else self.seq_len
+            )
             length = min(length, self.total - used)
             plan.append((kind, length, read))
             used, read = used + length, read + length * (kind in "TL")
@@ -76,7 +78,9 @@ class Mixture:
             if self.synthetic:
                 self._echo(tokens, random, generator)
         spread = self.synthetic and random.random() < 0.5
-        return Batch(self.palette.started(tokens[None]), self._spread(length, random) if spread else None)
+        return Batch(
+            self.palette.started(tokens[None]), self._spread(length, random) if spread else None
+        )
 
     def _pieces(self, count: int, length: int, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(self.text), (count, 1), generator=generator)

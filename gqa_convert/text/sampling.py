@@ -1,6 +1,7 @@
 """Text sampled from a model itself: seeded, and cached by model and settings."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -27,7 +28,7 @@ _CHAT_EVERY = 3
 
 
 class Samples:
-    """Two separate sets of rows: `head` is held out, `body` is learned from."""
+    """Separate sets of rows: `head` is held out; `body` and any others are learned from."""
 
     def __init__(self, model: Model, tokens: Tokens, seed: int, device: torch.device) -> None:
         self._model = model
@@ -37,7 +38,9 @@ class Samples:
         self._length = min(ROW, model.layout.positions)
         key = digest(model.source.stamp, seed, self._length, starts.PLAIN, starts.QUESTIONS)
         self._file = cache_folder() / "samples" / f"{key}.safetensors"
-        self._rows = dict.fromkeys(("head", "body"), torch.empty(0, self._length, dtype=torch.int32))
+        self._rows: dict[str, Tensor] = defaultdict(
+            lambda: torch.empty(0, self._length, dtype=torch.int32)
+        )
         with suppress(OSError, SafetensorError):
             self._rows |= {name: rows.clone() for name, rows in load_file(self._file).items()}
         self._itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
@@ -53,21 +56,23 @@ class Samples:
         logits = 16 * int(self._model.checkpoint.config.get("vocab_size", 2**17))
         return self._model.layout.cache_bytes_per_token(self._itemsize) * self._length + logits
 
-    def memory_needed(self, head: int, body: int) -> int:
+    def memory_needed(self, **counts: int) -> int:
         """Refuses if these counts of tokens call for sampling and the model does not fit."""
-        if not self._missing(head=head, body=body):
+        if not self._missing(**counts):
             return 0
-        needed = self._model.checkpoint.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
+        needed = (
+            self._model.checkpoint.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
+        )
         remedy = "Give text with --data, which needs only one layer at a time."
         require_memory(needed, self._device, "Sampling text from the model", remedy, spread=True)
         return needed
 
-    def prepare(self, head: int, body: int) -> None:
+    def prepare(self, **counts: int) -> None:
         """Make sure of this many tokens of each part, loading the model at most once."""
-        missing = self._missing(head=head, body=body)
+        missing = self._missing(**counts)
         if not missing:
             return
-        self.memory_needed(head, body)
+        self.memory_needed(**counts)
         module = Network(self._model.fetched().checkpoint, self._device).whole()
         room = free_memory(self._device) // 2 // self._row_bytes()
         batches = -(-len(missing) // max(min(room, _MOST_ROWS[self._device.type]), 1))
@@ -76,17 +81,25 @@ class Samples:
             for start in range(0, len(missing), size):
                 wanted = missing[start : start + size]
                 prompts = [self._prompt(*one) for one in wanted]
-                rows = continue_prompts(module, prompts, self._length, self._chooser(wanted), advance)
+                rows = continue_prompts(
+                    module, prompts, self._length, self._chooser(wanted), advance
+                )
                 for part, known in self._rows.items():
                     new = rows[torch.tensor([name == part for name, _ in wanted])]
                     self._rows[part] = torch.cat([known, new.int()])
                 # A cache that cannot be written only costs time.
                 with suppress(OSError, SafetensorError), atomically(self._file) as scratch:
-                    save_file(self._rows, scratch)
+                    save_file(dict(self._rows), scratch)
 
     def take(self, part: str, count: int) -> Tensor:
-        self.prepare(**{"head": 0, "body": 0, part: count})
+        self.prepare(**{part: count})
         return self._rows[part].flatten()[:count]
+
+    def fresh(self, count: int, used: int, head: int = 0) -> Tensor:
+        """Tokens that a model which has learned from `used` tokens has not seen."""
+        part = f"after {used}" if used else "body"
+        self.prepare(head=head, **{part: count})
+        return self.take(part, count)
 
     def _prompt(self, part: str, index: int) -> list[int]:
         chat = self._tokens.chats and index % _CHAT_EVERY == 1

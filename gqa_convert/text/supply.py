@@ -31,7 +31,7 @@ class Supply:
     def check(self, head: int, body: int, seq_len: int) -> int:
         """Refuse early if these counts cannot be had. Returns the memory that sampling needs."""
         if self.samples:
-            return self.samples.memory_needed(head, body)
+            return self.samples.memory_needed(head=head, body=body)
         self.head_windows(head // seq_len, seq_len)
         if (found := len(self.body_stream(body))) < body:
             total = body + min(HELD_OUT, -(-body // (HELD_OUT_SHARE - 1)))
@@ -44,7 +44,7 @@ class Supply:
 
     def prepare(self, head: int, body: int) -> None:
         if self.samples:
-            self.samples.prepare(head, body)
+            self.samples.prepare(head=head, body=body)
 
     def head_windows(self, count: int, length: int) -> Tensor:
         parts = _share_out(self.heads, count, length)
@@ -65,13 +65,23 @@ class Supply:
         """Up to `count` tokens that may be learned from."""
         return torch.cat([torch.empty(0, dtype=torch.int32), *_share_out(self.bodies, count, 1)])
 
+    def fresh_stream(self, count: int, used: int, head: int) -> Tensor:
+        """Like `body_stream`, but past the first `used` tokens as far as the text allows."""
+        if self.samples:
+            return self.samples.fresh(count, used, head)
+        parts = _share_out(self.bodies, count + used, 1)
+        surplus = max(1 - count / max(sum(map(len, parts)), 1), 0)
+        return torch.cat([part[int(len(part) * surplus) :] for part in parts])
+
 
 def _share_out(readers: Sequence[Reader], count: int, unit: int) -> list[Tensor]:
     """Equal numbers of units from each reader; the longer ones make up for the shorter."""
     shares = [0] * len(readers)
     live = list(range(len(readers)))
     while live:
-        asked = {index: (count + len(live) - 1 - place) // len(live) for place, index in enumerate(live)}
+        asked = {
+            index: (count + len(live) - 1 - place) // len(live) for place, index in enumerate(live)
+        }
         for index in live:
             shares[index] = len(readers[index](asked[index] * unit)) // unit
         short = [index for index in live if shares[index] < asked[index]]

@@ -16,7 +16,16 @@ from datasets.packaged_modules.parquet.parquet import Parquet
 from gqa_convert.errors import RefusedError, first_line
 from gqa_convert.text.data import Document, not_utf8, table_kind
 
-_USUAL = ("messages", "conversations", "conversation", "text", "content", "document", "body", "code")
+_USUAL = (
+    "messages",
+    "conversations",
+    "conversation",
+    "text",
+    "content",
+    "document",
+    "body",
+    "code",
+)
 _ROLES = {"human": "user", "gpt": "assistant"}
 _ROWS_TO_JUDGE = 100
 _PROSE_LENGTH = 40
@@ -50,14 +59,22 @@ def _rows(source: Path | str) -> Iterator[Row]:
     try:
         for row in _file(source) if isinstance(source, Path) else _hub(source):
             # pandas takes surplus cells for an index, which would shift every column.
-            if "__index_level_0__" in row and isinstance(source, Path) and table_kind(source) == "csv":
-                raise ValueError("its rows have more cells than its header")  # noqa: TRY301
+            if (
+                "__index_level_0__" in row
+                and isinstance(source, Path)
+                and table_kind(source) == "csv"
+            ):
+                raise ValueError("its rows have more cells than its header")
             if any(value not in (None, "") for value in row.values()):
                 yield row
     except UnicodeError:
         raise not_utf8(source) from None
     except Exception as error:  # pandas, Arrow and the Hub each have their own
-        hint = "file and its format" if isinstance(source, Path) else "path, or the name, config and split"
+        hint = (
+            "file and its format"
+            if isinstance(source, Path)
+            else "path, or the name, config and split"
+        )
         raise RefusedError(
             f"--data {source} cannot be read: {first_line(error)}.", f"Check the {hint}."
         ) from error
@@ -74,7 +91,9 @@ def _file(path: Path) -> Any:
         options = {"sep": separator, "na_filter": False}
     builder = {"csv": Csv, "json": Json, "parquet": Parquet}[str(kind)]
     # Not load_dataset, which reports each use to the Hub even for a local file.
-    return builder(data_files=glob.escape(str(path.absolute())), **options).as_streaming_dataset("train")
+    return builder(data_files=glob.escape(str(path.absolute())), **options).as_streaming_dataset(
+        "train"
+    )
 
 
 def _hub(name: str) -> Any:
@@ -89,7 +108,9 @@ def _conversation(value: Any) -> list[dict[str, Any]] | None:
     if not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
         return None
     if all({"from", "value"} <= one.keys() for one in value):
-        return [{"role": _ROLES.get(one["from"], one["from"]), "content": one["value"]} for one in value]
+        return [
+            {"role": _ROLES.get(one["from"], one["from"]), "content": one["value"]} for one in value
+        ]
     if not all("role" in one for one in value):
         return None
     # Arrow gives every message every key, and templates test for a key's presence.

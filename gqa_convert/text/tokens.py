@@ -27,7 +27,9 @@ class Palette:
     ordinary: Tensor  # every token that is not special
     bos: int | None
 
-    def random(self, shape: Sequence[int], generator: torch.Generator, common: bool = False) -> Tensor:
+    def random(
+        self, shape: Sequence[int], generator: torch.Generator, common: bool = False
+    ) -> Tensor:
         """`common` leans towards low ids, which tokenizers give to frequent tokens."""
         draws = torch.rand(shape, generator=generator, dtype=torch.float64) ** (2 if common else 1)
         return self.ordinary[(draws * len(self.ordinary)).long()]

@@ -51,13 +51,16 @@ class Course:
 
     def after(self, earlier: Needs) -> Needs:
         memory = max(earlier.memory_bytes, self.needs.memory_bytes)
-        return replace(earlier, disk_bytes=earlier.disk_bytes + self.needs.disk_bytes, memory_bytes=memory)
+        return replace(
+            earlier, disk_bytes=earlier.disk_bytes + self.needs.disk_bytes, memory_bytes=memory
+        )
 
     def run(self, student: Model, step: Step, work: Work, name: str, continues: bool) -> None:
         """Write the output as `name`. With `continues`, `step` also made the student."""
         folder, settings = work.path("training"), self.settings
         teacher = self.teacher.fetched() if self.teacher else None
-        natural, repeats = self._text(work)
+        manifest = self._history(student)
+        natural, repeats = self._text(work, sum(one.tokens_learned for one in manifest.steps))
         mixture = Mixture(
             natural,
             self.supply.tokens.palette,
@@ -94,14 +97,16 @@ class Course:
             data_repeats=repeats,
             stopped_early=position.stopped,
         )
-        best = read_header(state.best_file(folder, position.best_step)) if position.best_step else {}
+        best = (
+            read_header(state.best_file(folder, position.best_step)) if position.best_step else {}
+        )
         trained = Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best})
-        manifest = self._history(student)
+        step = replace(step, training=summary, tokens_learned=step.tokens_learned + self.tokens)
         steps_before = manifest.steps[:-1] if continues else manifest.steps
         with work.staging(name) as staged:
             student.save(trained, staged, settings.max_shard_size)
             shutil.copyfile(folder / state.LOG, staged / state.LOG)
-            replace(manifest, steps=[*steps_before, replace(step, training=summary)], quality=None).write(staged)
+            replace(manifest, steps=[*steps_before, step], quality=None).write(staged)
 
     def _history(self, student: Model) -> Manifest:
         layout = student.layout
@@ -110,14 +115,16 @@ class Course:
             licence=licence_of(student.source),
             source_kv_heads=layout.kv_heads,
             kv_heads=layout.kv_heads,
-            cache_bytes_per_token=layout.cache_bytes_per_token(plan.element_bytes(student.checkpoint)),
+            cache_bytes_per_token=layout.cache_bytes_per_token(
+                plan.element_bytes(student.checkpoint)
+            ),
             steps=[],
             inherited_data=[],
             head_groups=[],
         )
 
-    def _text(self, work: Work) -> tuple[Tensor, float]:
-        """The tokens to train on, and how often each is used. Saved, so that a resumed run has them."""
+    def _text(self, work: Work, used: int) -> tuple[Tensor, float]:
+        """The tokens to train on, saved for a resumed run, and how often each is used."""
         path, settings = work.path("training") / "text.safetensors", self.settings
         distills = settings.loss == "distill"
         wanted = natural_tokens(self.tokens) if distills else self.tokens
@@ -125,11 +132,13 @@ class Course:
         if self.teacher and distills and not self.supply.sampled:
             extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED)
         if not path.exists():
-            self.supply.prepare(self.lengths.held_out, wanted)
-            texts = {"own": self.supply.body_stream(wanted - extra), "sampled": torch.empty(0, dtype=torch.int32)}
+            # A model has learned its calibration text by heart, so that would teach it little.
+            own = self.supply.fresh_stream(wanted - extra, used, self.lengths.held_out)
+            texts = {"own": own, "sampled": own.new_empty(0)}
             if self.teacher and extra:
                 device = hardware.pick_device(settings.device)
-                texts["sampled"] = Samples(self.teacher, self.supply.tokens, settings.seed, device).take("body", extra)
+                samples = Samples(self.teacher, self.supply.tokens, settings.seed, device)
+                texts["sampled"] = samples.fresh(extra, used)
             with atomically(path) as scratch:
                 save_file(texts, scratch)
         texts = load_file(path)
@@ -139,10 +148,17 @@ class Course:
 
 
 def plan_course(
-    settings: Convert | Uptrain, tokens: int, model: Model, layout: Layout, teacher: Model | None, supply: Supply
+    settings: Convert | Uptrain,
+    tokens: int,
+    model: Model,
+    layout: Layout,
+    teacher: Model | None,
+    supply: Supply,
 ) -> Course:
     """`layout` is the student's; `model` may still be the source that it will be made from."""
-    if settings.tracker and settings.tracker not in (known := list(map(str, get_available_trackers()))):
+    if settings.tracker and settings.tracker not in (
+        known := list(map(str, get_available_trackers()))
+    ):
         raise RefusedError(
             f"The tracker {settings.tracker} is not installed.",
             f"Install it{', or use ' + ' or '.join(known) if known else ''}.",
@@ -154,13 +170,17 @@ def plan_course(
     lengths = plan.lengths_for(layout, settings.context, None, _HELD_OUT_WINDOWS)
     seq_len = plan.lengths_for(layout, lengths.context, settings.seq_len, 1).seq_len
     if tokens < seq_len:
-        raise RefusedError(f"{tokens} tokens are less than one window.", f"Ask for {seq_len} or more.")
+        raise RefusedError(
+            f"{tokens} tokens are less than one window.", f"Ask for {seq_len} or more."
+        )
     supply.check(lengths.held_out, seq_len, lengths.seq_len)
 
     device = hardware.pick_device(settings.device)
     size = hardware.compute_dtype(model.checkpoint.dtype, device).itemsize
     attention = plan.attention_parameters(layout) * layout.layers
-    total = plan.parameters(model) - plan.attention_parameters(model.layout) * layout.layers + attention
+    total = (
+        plan.parameters(model) - plan.attention_parameters(model.layout) * layout.layers + attention
+    )
     trained = total if settings.train == "all" else attention
     # Masters, gradients and two moments in fp32, and autocast's rounded copy.
     weights = (total - trained) * size + trained * (16 + size % 4) + _FIXED_BYTES
@@ -169,7 +189,9 @@ def plan_course(
     per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
     longest = Mixture.longest(tokens, seq_len, lengths.context)
     least = weights + longest * (per_token + 2 * layout.layers * layout.hidden * size)
-    remedy = "Use more or larger GPUs" + (", or --train attention." if settings.train == "all" else ", or a lower --seq-len.")
+    remedy = "Use more or larger GPUs" + (
+        ", or --train attention." if settings.train == "all" else ", or a lower --seq-len."
+    )
     launched = torch.distributed.is_available() and torch.distributed.is_initialized()
     hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched)
     room = (hardware.free_memory(device, spread=not launched) - weights) * 0.8
@@ -178,6 +200,10 @@ def plan_course(
     recompute_above = int(room // (per_token * layout.layers))
     memory = max(least, weights + min(recompute_above, longest) * per_token * layout.layers)
     # The output, two best states, and a checkpoint with its successor.
-    disk = plan.output_bytes(model, layout) + trained * (2 * plan.element_bytes(model.checkpoint) + 24) + 4 * tokens
+    disk = (
+        plan.output_bytes(model, layout)
+        + trained * (2 * plan.element_bytes(model.checkpoint) + 24)
+        + 4 * tokens
+    )
     needs = Needs(download_bytes=0, disk_bytes=disk, memory_bytes=memory)
     return Course(settings, tokens, teacher, supply, lengths, seq_len, needs, recompute_above)

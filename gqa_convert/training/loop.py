@@ -26,9 +26,10 @@ from gqa_convert.training import state
 from gqa_convert.training.pair import Objective, load_pair
 from gqa_convert.training.task import Task
 
-# Adam moves each weight by about the rate, so the rate is a share of the weights' size. A wider
-# layer sums more such moves, so the share falls with the root of the width.
-_RELATIVE_RATE = 0.1
+# Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
+# output sums one such move for each input, so the share is this number over the width.
+_RELATIVE_RATE = 1.0
+_WARM_UP_STEPS = 10  # Adam's first moves are its largest, and can wipe out retrieval
 _AIMED_STEPS = 2000
 _MOST_WINDOWS_PER_STEP = 128
 _TOKENS_PER_CHECK = 40_000
@@ -65,13 +66,16 @@ class _Run:
             device = accelerator.device
         self.pair = pair = load_pair(student, teacher, settings.train, device)
         self.rates = [
-            settings.learning_rate or _rate(weight, student.layout.hidden) for weight in pair.trained.values()
+            settings.learning_rate or _rate(weight, student.layout.hidden)
+            for weight in pair.trained.values()
         ]
         groups = [{"params": [weight]} for weight in pair.trained.values()]
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-10, fused=True)
         mixture = task.mixture
         usual = min(len(mixture) // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP)
-        windows = (settings.batch_tokens or 0) // mixture.seq_len or max(usual, accelerator.num_processes)
+        windows = (settings.batch_tokens or 0) // mixture.seq_len or max(
+            usual, accelerator.num_processes
+        )
         saved = state.load_state(task.folder, pair, self.adam)
         self.fresh, self.position = saved is None, saved or state.Position(windows)
         self.steps = math.ceil(len(mixture) / self.position.windows_per_step)
@@ -117,7 +121,9 @@ class _Run:
     def step(self) -> tuple[float, int]:
         accelerator, position, mixture = self.accelerator, self.position, self.task.mixture
         first = position.step * position.windows_per_step
-        batches = [mixture[i] for i in range(first, min(first + position.windows_per_step, len(mixture)))]
+        batches = [
+            mixture[i] for i in range(first, min(first + position.windows_per_step, len(mixture)))
+        ]
         scored = sum(batch.tokens[:, 1:].numel() for batch in batches)
         own = batches[accelerator.process_index :: accelerator.num_processes]
         # Gradients are averaged over processes. One with no window still has to join that.
@@ -131,7 +137,9 @@ class _Run:
             total += loss.to(total.device) * scale
         norm = accelerator.clip_grad_norm_(self.pair.trained.values(), 1.0)
         for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
-            group["lr"] = rate * rate_factor(position.step, self.steps)
+            group["lr"] = rate * min(
+                rate_factor(position.step, self.steps), (position.step + 1) / _WARM_UP_STEPS
+            )
         # fp16 overflows now and then by design, and its scaler skips those steps.
         sound = accelerator.scaler is not None or bool(norm.isfinite())
         if sound:
@@ -167,10 +175,14 @@ class _Run:
         rows = []
         with self.accelerator.autocast():
             if teacher and not self.taught:
-                self.taught = [teacher.final_hidden(item.batch.tokens, None) for item in suite.items]
+                self.taught = [
+                    teacher.final_hidden(item.batch.tokens, None) for item in suite.items
+                ]
             for index, item in enumerate(suite.items):
                 states = [(student, student.final_hidden(item.batch.tokens, None))]
-                rows.append(score(item, states + ([(teacher, self.taught[index])] if teacher else [])))
+                rows.append(
+                    score(item, states + ([(teacher, self.taught[index])] if teacher else []))
+                )
         sheets = [Sheet(suite, list(column)) for column in zip(*rows, strict=True)]
         return summarise(sheets[0], sheets[1] if teacher else None)
 
@@ -186,7 +198,7 @@ class _Run:
 def _rate(weight: torch.Tensor, hidden: int) -> float:
     # Biases may start at zero and gains near one, so vectors get the size of a usual matrix.
     size = float(weight.detach().square().mean().sqrt()) if weight.ndim > 1 else hidden**-0.5
-    return float(_RELATIVE_RATE * size / hidden**0.5)
+    return float(_RELATIVE_RATE * size / hidden)
 
 
 @contextmanager

@@ -60,12 +60,18 @@ class Objective(nn.Module):
         self._student = pair.student
         self._teacher = pair.teacher if distill else None
         self._recompute_above = recompute_above
-        self._outer = list({one: None for _, one in pair.student.weights(OUTER) if one.requires_grad})
+        self._outer = list(
+            {one: None for _, one in pair.student.weights(OUTER) if one.requires_grad}
+        )
 
     def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
         """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
         with torch.no_grad():
-            wanted = _predicting(self._teacher, batch, False) if self._teacher else batch.tokens[:, 1:].flatten()
+            wanted = (
+                _predicting(self._teacher, batch, False)
+                if self._teacher
+                else batch.tokens[:, 1:].flatten()
+            )
         hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
         total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
         inner: list[Tensor] = []
@@ -88,10 +94,15 @@ class Objective(nn.Module):
         if self._teacher is None:
             return nn.functional.cross_entropy(logits, target.to(logits.device), reduction="sum")
         with torch.no_grad():
-            taught = self._teacher.logits(target)[:, : logits.shape[1]].log_softmax(-1, dtype=torch.float32)
+            taught = self._teacher.logits(target)[:, : logits.shape[1]].log_softmax(
+                -1, dtype=torch.float32
+            )
             chances = taught.exp()
             entropy = -taught.mul_(chances).sum()
-        return nn.functional.cross_entropy(logits[:, : chances.shape[1]], chances, reduction="sum") - entropy
+        return (
+            nn.functional.cross_entropy(logits[:, : chances.shape[1]], chances, reduction="sum")
+            - entropy
+        )
 
 
 def _predicting(network: Network, batch: Batch, recompute: bool) -> Tensor:

@@ -46,19 +46,25 @@ def _save(path: Path, tensors: Mapping[str, Tensor], dtypes: Mapping[str, str]) 
 
 def save_best(folder: Path, step: int, pair: Pair) -> None:
     """The trained weights as they would be written."""
-    tensors = pair.student.under_saved_names({name: one.detach() for name, one in pair.trained.items()})
+    tensors = pair.student.under_saved_names(
+        {name: one.detach() for name, one in pair.trained.items()}
+    )
     stored = pair.student.checkpoint.tensors
     _save(best_file(folder, step), tensors, {name: stored[name].dtype for name in tensors})
 
 
-def save_state(folder: Path, position: Position, pair: Pair, optimizer: torch.optim.Optimizer) -> None:
+def save_state(
+    folder: Path, position: Position, pair: Pair, optimizer: torch.optim.Optimizer
+) -> None:
     tensors: dict[str, Tensor] = {}
     if position.stopped is None:  # a stopped run's weights may not be finite, and are not needed
         for name, weight in pair.trained.items():
             tensors[f"weight/{name}"] = weight
             tensors |= {f"{key}/{name}": one for key, one in optimizer.state[weight].items()}
     position.log_bytes = (folder / LOG).stat().st_size
-    tensors[_POSITION] = torch.tensor(list(json.dumps(asdict(position)).encode()), dtype=torch.uint8)
+    tensors[_POSITION] = torch.tensor(
+        list(json.dumps(asdict(position)).encode()), dtype=torch.uint8
+    )
     _save(folder / _STATE, tensors, {})
     for path in folder.glob("best-*.safetensors"):
         if path != best_file(folder, position.best_step):

@@ -69,11 +69,15 @@ def gpt2_tensors(rewrite: Rewrite) -> None:
             rewrite.put(new + name, rewrite.take(old + name, hidden))
         for name, shape in shapes.items():
             rewrite.put(new + name, rewrite.take(old + name, *shape, transposed=True))
-        scale = 1.0 if old_config.get("scale_attn_weights", True) else (hidden / rewrite.heads) ** 0.5
+        scale = (
+            1.0 if old_config.get("scale_attn_weights", True) else (hidden / rewrite.heads) ** 0.5
+        )
         if old_config.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         fused = rewrite.take(old + "attn.c_attn", 3 * hidden, hidden, transposed=True)
-        rewrite.put(new + "attn.c_attn", fused.rows(3 * hidden, partial(_by_head, rewrite.heads, scale)))
+        rewrite.put(
+            new + "attn.c_attn", fused.rows(3 * hidden, partial(_by_head, rewrite.heads, scale))
+        )
 
 
 def opt_config(old: Config) -> Config:

@@ -46,7 +46,8 @@ def tensors(rewrite: Rewrite) -> None:
     order = [*range(0, dims, 2), *range(1, dims, 2), *range(dims, hidden // rewrite.heads)]
 
     def halved(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (rewrite.heads, -1))[:, order].flatten(0, 1)
+        heads: Tensor = rows.unflatten(0, (rewrite.heads, -1))
+        return heads[:, order].flatten(0, 1)
 
     rewrite.embeddings("wte", "model.embed_tokens", "lm_head", head_bias=True)
     rewrite.put("model.final_layernorm", rewrite.take("ln_f", hidden))

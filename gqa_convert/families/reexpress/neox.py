@@ -67,7 +67,9 @@ def tensors(rewrite: Rewrite) -> None:
         old, new = f"layers.{index}.", f"model.layers.{index}."
         norms = {name: norm(old + name) for name in ("input_layernorm", "post_attention_layernorm")}
         fused = rewrite.take(old + "attention.query_key_value", 3 * hidden, hidden)
-        inputs = {f"self_attn.{p}_proj": _third(fused, rewrite.heads, i) for i, p in enumerate("qkv")}
+        inputs = {
+            f"self_attn.{p}_proj": _third(fused, rewrite.heads, i) for i, p in enumerate("qkv")
+        }
         mlp = rewrite.take(old + "mlp.dense_h_to_4h", inner, hidden)
         if target == "phi":
             # phi has one norm where NeoX has two, so both gains move into the layers they feed.
@@ -78,7 +80,9 @@ def tensors(rewrite: Rewrite) -> None:
             norms = {"input_layernorm": plain}
         for name, layer in (norms | inputs | {f"mlp.{up}": mlp}).items():
             rewrite.put(new + name, layer)
-        rewrite.put(f"{new}self_attn.{output}", rewrite.take(old + "attention.dense", hidden, hidden))
+        rewrite.put(
+            f"{new}self_attn.{output}", rewrite.take(old + "attention.dense", hidden, hidden)
+        )
         rewrite.put(f"{new}mlp.{down}", rewrite.take(old + "mlp.dense_4h_to_h", hidden, inner))
 
 

@@ -133,7 +133,9 @@ def rotary_decoder(old: Config, inner: int, activation: str, dims: int, theta: f
         "hidden_act": activation,
         "rope_theta": float(theta),
         # transformers truncates head_dim * share, which must not fall one short.
-        "partial_rotary_factor": share if int(head_dim * share) == dims else math.nextafter(share, 1),
+        "partial_rotary_factor": share
+        if int(head_dim * share) == dims
+        else math.nextafter(share, 1),
     }
 
 

@@ -1,0 +1,76 @@
+"""What each step and each kind of text buys, on pythia-160m at 6 KV heads and 8,192 tokens.
+
+Usage: ablate_fit.py WIKI_VALID SCRATCH_FOLDER [NUMBER ...]
+"""
+
+import argparse
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+from harness import PYTHIA, report
+
+import gqa_convert
+from gqa_convert.heads.fit import Steps
+from gqa_convert.text.mixture import Mixture
+
+wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
+scratch.mkdir(parents=True, exist_ok=True)
+(code := scratch / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8")[70_000:])
+
+
+def steps(**changes):
+    return setting("calibrate.blockwise.Steps", lambda **usual: Steps(**usual | changes))
+
+
+def setting(name, value):
+    return mock.patch(f"gqa_convert.{name}", value)
+
+
+def cycle(old):
+    from gqa_convert.text.mixture import _CYCLE
+
+    return setting("text.mixture._CYCLE", _CYCLE.replace(old, "T"))
+
+
+VARIANTS = {
+    "everything": [],
+    "closed form and grouping only": [steps(epochs=0, refit=False)],
+    "no grouping": [steps(grouping=False)],
+    "no refinement": [steps(epochs=0)],
+    "no output refit": [steps(refit=False)],
+    "no drift repair": [setting("calibrate.block._TOKENS_FOR_HALF", 1e12)],
+    "no repeated spans": [cycle("R"), mock.patch.object(Mixture, "_echo")],
+    "no openings or rare tokens": [cycle("O"), setting("calibrate.syllabus._MOST_EXTRA", 0)],
+    "no spread positions": [mock.patch.object(Mixture, "_spread", return_value=None)],
+    "WikiText in place of samples": [],
+}
+
+for number, (name, patches) in enumerate(VARIANTS.items()):
+    if sys.argv[3:] and str(number) not in sys.argv[3:]:
+        continue
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        # The closing check would only repeat, on other text, what is measured below.
+        stack.enter_context(setting("pipeline.commands.Check", lambda *_: None))
+        data = [wiki] * name.startswith("WikiText")
+        gqa_convert.convert(
+            PYTHIA,
+            scratch / "out",
+            kv_heads=6,
+            calibration_tokens=8192,
+            data=data,
+            overwrite=True,
+            restart=True,
+        )
+    short = gqa_convert.evaluate(scratch / "out", data=[wiki], context=2048)
+    coded = gqa_convert.evaluate(scratch / "out", data=[code], windows=4, seq_len=512, context=32)
+    report(
+        name,
+        (
+            f"wiki {short.perplexity:.1f}, at 2,048 {short.long_perplexity:.1f}, code "
+            f"{coded.perplexity:.2f}, copy {short.copy_accuracy:.0%}"
+        ),
+    )
