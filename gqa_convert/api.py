@@ -6,7 +6,7 @@ Each imports its work late, so that importing the package costs next to nothing.
 import inspect as signatures
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, fields
 from typing import Any, ParamSpec, TypeVar
 
 from gqa_convert import recipe, results
@@ -20,6 +20,12 @@ R = TypeVar("R", bound=results.Result)
 class Command:
     settings: Any
     call: Callable[..., results.Result]
+
+    @property
+    def fields(self) -> list[Field[Any]]:
+        """A command's own fields come last in its class, but first here: they matter most."""
+        order = [name for kind in self.settings.__mro__ for name in signatures.get_annotations(kind)]
+        return sorted(fields(self.settings), key=lambda item: order.index(item.name))
 
 
 COMMANDS: dict[str, Command] = {}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from inspect import Parameter, Signature
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -86,10 +86,7 @@ def _switch(name: str, option: str, text: str) -> Parameter:
 
 
 def _handler(command: Command) -> Callable[..., None]:
-    # A command's own fields come last in its class but matter most in its help.
-    classes = [vars(kind).get("__annotations__", {}) for kind in command.settings.__mro__]
-    order = [name for names in classes for name in names]
-    items = sorted(fields(command.settings), key=lambda item: order.index(item.name))
+    items = command.fields
 
     def handle(as_json: bool, debug: bool, **given: Any) -> None:
         from gqa_convert.cli.outcome import execute
