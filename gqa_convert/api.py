@@ -24,7 +24,9 @@ class Command:
     @property
     def fields(self) -> list[Field[Any]]:
         """A command's own fields come last in its class, but first here: they matter most."""
-        order = [name for kind in self.settings.__mro__ for name in signatures.get_annotations(kind)]
+        order = [
+            name for kind in self.settings.__mro__ for name in signatures.get_annotations(kind)
+        ]
         return sorted(fields(self.settings), key=lambda item: order.index(item.name))
 
 

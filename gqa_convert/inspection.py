@@ -58,7 +58,7 @@ def inspect(settings: Inspect) -> Inspection:
         batch=settings.batch,
         cache_dtype=cache_dtype,
         choices=[choice(target) for target in targets],
-        notes=notes + runtime_notes(start or layout, model.source_type),
+        notes=notes + runtime_notes(start or layout, model),
     )
 
 

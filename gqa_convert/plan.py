@@ -89,25 +89,13 @@ def target_layout(model: Model, kv_heads: int, custom_code: bool) -> Layout:
 def budget(model: Model, effort: Effort) -> Budget:
     """Depends on the effort and the model's size, never on the machine."""
     small, large = _BUDGETS[effort]
-    return small if parameters(model) < _SMALL_MODEL else large
+    return small if model.parameters < _SMALL_MODEL else large
 
 
 def calibration_tokens(model: Model, settings: Merging) -> int:
     if settings.method != "fit":
         return 0
     return settings.calibration_tokens or budget(model, settings.effort).tokens
-
-
-def parameters(model: Model) -> int:
-    """Counted, or estimated from the config while `.bin` files are still to be fetched."""
-    layout = model.layout
-    return model.checkpoint.parameters or (
-        12 * layout.layers * layout.hidden**2 + _embedding(model)
-    )
-
-
-def _embedding(model: Model) -> int:
-    return int(model.checkpoint.config.get("vocab_size") or 32_000) * model.layout.hidden
 
 
 def attention_parameters(layout: Layout) -> int:
@@ -121,7 +109,7 @@ def element_bytes(checkpoint: Checkpoint) -> int:
 
 def output_bytes(model: Model, target: Layout) -> int:
     size = element_bytes(model.checkpoint)
-    whole = model.whole(model.checkpoint).nbytes or parameters(model) * size
+    whole = model.whole(model.checkpoint).nbytes or model.parameters * size
     saved = attention_parameters(model.layout) - attention_parameters(target)
     return whole - saved * target.layers * size + 20 * 10**6  # the tokenizer and its kin
 
@@ -134,7 +122,7 @@ def streaming_bytes(model: Model) -> int:
 def blockwise_bytes(model: Model, itemsize: int, context: int, fitting: bool) -> int:
     """Peak memory of a job that holds one block, or two models' outer weights."""
     layout = model.layout
-    block = parameters(model) // layout.layers * itemsize
+    block = model.parameters // layout.layers * itemsize
     running = block + 24 * context * layout.hidden * itemsize
     solving = block + 56 * attention_parameters(layout) if fitting else 0
-    return _LIBRARY_BYTES + max(running, solving, 4 * _embedding(model) * itemsize)
+    return _LIBRARY_BYTES + max(running, solving, 4 * model.vocabulary * layout.hidden * itemsize)

@@ -14,14 +14,22 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def families():
     rows = [" | ".join(vars(one).values()) for one in gqa_convert.list_families().families]
-    return "| Type | Output type | KV heads | llama.cpp |\n|---|---|---|---|\n" + "".join(f"| {row} |\n" for row in rows)
+    return "| Type | Output type | KV heads | llama.cpp |\n|---|---|---|---|\n" + "".join(
+        f"| {row} |\n" for row in rows
+    )
 
 
 def option(item):
     text = item.metadata["help"]
     if get_origin(item.type) is Literal:
         text += f" One of {', '.join(get_args(item.type))}."
-    default = "required" if item.default is MISSING else "" if item.default is False or item.default in (None, ()) else item.default
+    default = (
+        "required"
+        if item.default is MISSING
+        else ""
+        if item.default is False or item.default in (None, ())
+        else item.default
+    )
     return f"| `{flag(item.name) if item.kw_only else item.name.upper()}` | {default} | {text} |\n"
 
 
@@ -36,7 +44,9 @@ def reference():
 
 def updated_pages():
     for name, text in (("families.md", families()), ("reference.md", reference())):
-        before, after = re.split(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", (DOCS / name).read_text("utf-8"))
+        before, after = re.split(
+            r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", (DOCS / name).read_text("utf-8")
+        )
         yield DOCS / name, before + text + after
 
 

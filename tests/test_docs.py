@@ -44,7 +44,14 @@ def test_links_lead_somewhere_and_commands_parse(page):
 def test_the_python_example_runs(llama, hub, tmp_path):
     [code] = blocks(ROOT / "docs" / "python.md", "python")
     code = code.replace("EleutherAI/pythia-160m", str(llama)).replace("your-name", "me")
-    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=hub.env, capture_output=True, text=True, check=False)
+    run = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=tmp_path,
+        env=hub.env,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("\n") == code.count("print(")
 
@@ -59,14 +66,29 @@ def test_version_and_families_print():
     assert "gpt_bigcode" in cli("families").stdout
 
 
-@pytest.mark.parametrize(("gate", "status", "word"), [("9", 0, "passed"), ("0", 3, "FAILED"), ("x", 2, "is wrong")])
+@pytest.mark.parametrize(
+    ("gate", "status", "word"), [("9", 0, "passed"), ("0", 3, "FAILED"), ("x", 2, "is wrong")]
+)
 def test_the_action_reports_and_passes_on_the_status(gate, status, word, llama, text, tmp_path):
     recipe = tmp_path / "a $(b); c.yaml"
-    recipe.write_text(f"model: {llama}\nout: out\nkv_heads: 2\nmethod: mean\ndata: {text}\nmax_kl: {gate}")
-    files = {"RECIPE": recipe, "GITHUB_OUTPUT": tmp_path / "outputs", "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
-    run = subprocess.run([sys.executable, ROOT / "scripts" / "action.py"], env=os.environ | files, check=False)
+    recipe.write_text(
+        f"model: {llama}\nout: out\nkv_heads: 2\nmethod: mean\ndata: {text}\nmax_kl: {gate}"
+    )
+    files = {
+        "RECIPE": recipe,
+        "GITHUB_OUTPUT": tmp_path / "outputs",
+        "GITHUB_STEP_SUMMARY": tmp_path / "summary",
+    }
+    run = subprocess.run(
+        [sys.executable, ROOT / "scripts" / "action.py"], env=os.environ | files, check=False
+    )
     assert run.returncode == status
     assert word in (tmp_path / "summary").read_text()
-    outputs = {name: value for name, _, value in re.findall(r"(\w+)<<(\w+)\n(.*)\n\2\n", (tmp_path / "outputs").read_text())}
+    outputs = {
+        name: value
+        for name, _, value in re.findall(
+            r"(\w+)<<(\w+)\n(.*)\n\2\n", (tmp_path / "outputs").read_text()
+        )
+    }
     assert outputs.keys() == {"out", "verdict", "kl", "perplexity_ratio", "url"}
     assert bool(outputs["verdict"]) == (status != 2)

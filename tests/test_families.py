@@ -186,6 +186,7 @@ def test_custom_code_is_opt_in_and_exact(row, text, out, tmp_path):
         ("llama", {"model_type": "bloom"}, "no num_key_value_heads"),
         ("llama", {"model_type": "made_up"}, "no causal language model"),
         ("llama", {"model_type": "diffllama"}, "extra tensor"),
+        ("codegen", {"auto_map": {"AutoModel": "own.Own"}}, "own modelling code"),
         ("opt", {"do_layer_norm_before": False}, "opt-350m"),
     ],
 )

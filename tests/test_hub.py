@@ -66,6 +66,22 @@ def test_unusable_repos_are_refused(words, why, hub):
     assert (result.returncode, why in result.stderr) == (2, True), result.stderr
 
 
+def test_a_hub_error_is_not_taken_for_a_short_file_list(hub, llama):
+    hub.add("me/source", files_of(llama))
+    hub.faults.append(("/revision/", 500))
+    result = process("inspect", "me/source", env=hub.env)
+    assert (result.returncode, "answered 500" in result.stderr) == (1, True)
+
+
+def test_a_push_never_replaces_the_source(hub, llama, out):
+    hub.add("me/source", files_of(llama))
+    convert = ("convert", "me/source", out, "--kv-heads", 2, "--method", "mean")
+    assert process(*convert, env=hub.env).returncode == 0
+    for words in ((*convert, "--push", "me/Source"), ("push", out, "me/source")):
+        result = process(*words, "--overwrite", "--allow-poor", env=hub.env)
+        assert (result.returncode, "is the source" in result.stderr, hub.commits) == (2, True, 0)
+
+
 def test_a_push_is_private_and_holds_only_the_model(hub, fitted, out, tmp_path):
     shutil.copytree(fitted, out)
     for name in ("training_log.jsonl", ".env", "secret.txt"):

@@ -60,6 +60,7 @@ FILES = {
     "数据 [1].jsonl": as_jsonl().encode(),
     "windows.JSONL": as_jsonl("\r\n\r\n").encode("utf-8-sig"),
     "a.jsonl.gz": gzip.compress(as_jsonl().encode()),
+    "a.csv.gz": gzip.compress(as_csv(delimiter=";").encode()),
     "a.json": json.dumps([{"text": row} for row in ROWS], indent=2).encode(),
     "strings.json": json.dumps(ROWS).encode(),
 }
@@ -174,7 +175,7 @@ def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_p
 
 def test_the_mixture_has_repeats_openings_and_long_positions(tokens):
     text = torch.arange(natural_tokens(40_000)) % 200 + 2
-    batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, seed=0))
+    batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, 4096, seed=0))
     assert 40_000 - 256 < sum(batch.tokens.numel() for batch in batches) <= 40_000
     assert {batch.tokens.shape[1] for batch in batches} >= {8, 256, 1024}
     assert (

@@ -74,11 +74,14 @@ def test_overwrite_never_reaches_an_input(relation, pooled, out, tmp_path):
     assert same_weights(out, pooled)
 
 
-def test_a_strangers_work_folder_is_left_alone(llama, out, tmp_path):
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_strangers_work_folder_is_left_alone(finished, llama, out, tmp_path):
+    if finished:
+        gqa_convert.convert(llama, out, **MEAN)
     (tmp_path / "out.work").mkdir()
     (tmp_path / "out.work" / "notes").write_text("mine")
     with pytest.raises(RefusedError, match="not this program's"):
-        gqa_convert.convert(llama, out, restart=True, **MEAN)
+        gqa_convert.convert(llama, out, restart=not finished, **MEAN)
     assert contents(tmp_path / "out.work") == {"notes": b"mine"}
 
 

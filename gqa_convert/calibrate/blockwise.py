@@ -50,7 +50,15 @@ def calibrate(
         total = plan.calibration_tokens(model, settings)
         supply.prepare(lengths.held_out, natural_tokens(total))
         text, reach = supply.body_stream(natural_tokens(total)), plan.reach(model, lengths.context)
-        mixture = Mixture(text, supply.tokens.palette, total, lengths.seq_len, reach, settings.seed)
+        mixture = Mixture(
+            text,
+            supply.tokens.palette,
+            total,
+            lengths.seq_len,
+            lengths.context,
+            reach,
+            settings.seed,
+        )
         with open_shelf(work.scratch, device) as shelf:
             syllabus = make_syllabus(mixture, layout.layers)
             _Pass(model, counts, syllabus, settings, saved, shelf).run()

@@ -91,7 +91,7 @@ def _folder_store(folder: Path) -> Store:
 
 
 def _hub_store(repo: str, revision: str | None) -> Store:
-    from httpx2 import HTTPError
+    from httpx2 import TransportError
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
@@ -101,10 +101,13 @@ def _hub_store(repo: str, revision: str | None) -> Store:
             folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
         except RemoteEntryNotFoundError:
             return Store(Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo)
-    try:
-        files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
-    except (HTTPError, ConnectionError):
-        return _folder_store(folder)
+        try:
+            files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
+        except (TransportError, ConnectionError):
+            progress.note(
+                f"The Hub cannot be reached, so only the cached files of {repo} are used."
+            )
+            return _folder_store(folder)
     sizes = {file.rfilename: file.size or 0 for file in files or []}
     return Store(folder, frozenset(sizes), repo, folder.name, sizes)
 

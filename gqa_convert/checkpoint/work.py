@@ -44,7 +44,7 @@ class Destination:
                     f"{self.out} is inside the source {folder}.", "Choose an OUT beside it."
                 )
 
-    def check_free(self) -> None:
+    def check_work_is_ours(self) -> None:
         if self.work.exists() and not (
             self.work.is_dir() and ((self.work / _LOCK).exists() or not any(self.work.iterdir()))
         ):
@@ -52,8 +52,16 @@ class Destination:
                 f"{self.work} exists and is not this program's work folder.",
                 "Move it or choose another OUT.",
             )
+
+    def check_free(self) -> None:
+        self.check_work_is_ours()
         if not self.out.exists():
             return
+        if self.out.is_mount():
+            raise RefusedError(
+                f"{self.out} is a mount point, which cannot be replaced.",
+                "Give a new folder inside it.",
+            )
         ours = self.out.is_dir() and (
             any((self.out / name).is_file() for name in (MANIFEST, SWEEP_SUMMARY))
             or not any(self.out.iterdir())
@@ -134,6 +142,7 @@ def locked_work(destination: Destination, job: dict[str, Any], restart: bool) ->
     from filelock import FileLock, Timeout
 
     root, work = destination.work, Work(destination)
+    destination.check_work_is_ours()
     root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / _LOCK, preserve_lock_file=True)
     try:

@@ -12,7 +12,7 @@ from gqa_convert.errors import RefusedError
 from gqa_convert.families.agreement import require_agreement, require_unquantised
 from gqa_convert.families.layout import CUSTOM_MODULE, Layout, resolve
 from gqa_convert.families.nested import text_model, with_text_model
-from gqa_convert.families.record import RESTORE_CONFIG, Family
+from gqa_convert.families.record import RESTORE_CONFIG, Family, size
 from gqa_convert.families.reexpress import REEXPRESSIONS
 from gqa_convert.families.table import FAMILIES, GROUPED_BIGCODE
 
@@ -36,6 +36,22 @@ class Model:
     def as_saved(self) -> Checkpoint:
         """The text model in its own class: what a comparison with the source should run."""
         return self.source.checkpoint if self.source_type in REEXPRESSIONS else self.checkpoint
+
+    @property
+    def vocabulary(self) -> int:
+        embedding = self.checkpoint.tensors.get(f"{self.layout.family.embedding}.weight")
+        return (
+            embedding.shape[0] if embedding else size(self.checkpoint.config, "vocab_size", 32_000)
+        )
+
+    @property
+    def parameters(self) -> int:
+        """Counted, or estimated from the config while `.bin` files are still to be fetched."""
+        hidden = self.layout.hidden
+        return (
+            self.checkpoint.parameters
+            or (12 * self.layout.layers * hidden + self.vocabulary) * hidden
+        )
 
     def fetched(self) -> "Model":
         return open_model(self.source.fetched())

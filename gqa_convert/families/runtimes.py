@@ -1,6 +1,7 @@
 """What serving engines can do with each family, and the list of families."""
 
 from gqa_convert.families.layout import Layout
+from gqa_convert.families.model import Model
 from gqa_convert.families.nested import NESTED
 from gqa_convert.families.reexpress import REEXPRESSIONS
 from gqa_convert.families.table import FAMILIES, GROUPED_BIGCODE
@@ -14,8 +15,12 @@ def tensor_parallel_sizes(layout: Layout) -> list[int]:
     return [size for size in _TENSOR_PARALLEL if layout.kv_heads % size == 0]
 
 
-def runtime_notes(layout: Layout, source_type: str) -> list[str]:
-    family, notes = layout.family, []
+def runtime_notes(layout: Layout, model: Model) -> list[str]:
+    family, source_type, notes = layout.family, model.source_type, []
+    if model.source.config.get("auto_map") and source_type != GROUPED_BIGCODE:
+        notes.append(
+            f"The source names its own code, which is ignored: it is read as stock {source_type}."
+        )
     if source_type in REEXPRESSIONS:
         target = GROUPED_BIGCODE if layout.needs_custom_code else family.model_type
         notes.append(f"{source_type} has no KV-head setting, so the output is a {target} model.")

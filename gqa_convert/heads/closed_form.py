@@ -15,6 +15,7 @@ from gqa_convert.heads.lesson import Moments, Sensitivity
 _FLOOR = 1e-4  # keeps the weight of an idle direction, or an idle head, invertible
 _TINY = 1e-30
 _COST_CHUNK = 2**22
+_MOST_MATRICES = 8192  # cuSOLVER rejects very large batches
 
 
 def matrix_power(matrix: Tensor, power: float, floor: float) -> Tensor:
@@ -51,7 +52,8 @@ class _Problem:
     def cost(self, groups: Tensor) -> Tensor:
         """The weighted error that each group is left with: its discarded eigenvalues."""
         count, e = len(self.root), self.root.shape[-1]
-        chunks = groups.split(max(_COST_CHUNK // (count * (groups.shape[1] * e) ** 2), 1))
+        fitting = min(_COST_CHUNK // (groups.shape[1] * e) ** 2, _MOST_MATRICES)
+        chunks = groups.split(max(fitting // count, 1))
         values = [torch.linalg.eigvalsh(_wide(self._stacked(chunk))) for chunk in chunks]
         return torch.cat(values, dim=1)[..., :-e].sum((0, 2))
 

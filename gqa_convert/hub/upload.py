@@ -34,8 +34,11 @@ class _Repo:
     holds_this_model: bool = False
 
 
-def check_before_work(settings: Push, measured: bool, finished: bool) -> Publication:
+def check_before_work(
+    settings: Push, sources: list[str], measured: bool, finished: bool
+) -> Publication:
     """Everything about a push that can be known before the model exists."""
+    _require_other_repo(settings.repo, sources)
     if not measured and not settings.allow_poor:
         raise _unmeasured()
     repo = _persisting(
@@ -53,6 +56,8 @@ def push(settings: Push) -> Publication:
         raise RefusedError(
             f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert."
         )
+    origins = [manifest.source, *(step.teacher for step in manifest.steps)]
+    _require_other_repo(settings.repo, [one.name for one in origins if one and one.on_hub])
     if not settings.allow_poor:
         _require_usable(manifest)
     files, api = files_to_push(source, manifest, settings.repo), HfApi()
@@ -76,6 +81,13 @@ def push(settings: Push) -> Publication:
         )
 
     return _persisting(attempt)
+
+
+def _require_other_repo(repo: str, sources: list[str]) -> None:
+    if repo.lower() in map(str.lower, sources):
+        raise RefusedError(
+            f"{repo} is the source, which is never changed.", "Push to another repo."
+        )
 
 
 def _unmeasured() -> RefusedError:

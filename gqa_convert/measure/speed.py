@@ -1,6 +1,5 @@
 """`bench`: measured decoding speed, beside what the bytes moved would predict."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -55,7 +54,7 @@ def bench(settings: Bench) -> Benchmark:
 
 def memory_needed(model: Model, cached_tokens: int, device: torch.device) -> int:
     size = hardware.compute_dtype(model.checkpoint.dtype, device).itemsize
-    return plan.parameters(model) * size + model.layout.cache_bytes_per_token(size) * cached_tokens
+    return model.parameters * size + model.layout.cache_bytes_per_token(size) * cached_tokens
 
 
 @torch.no_grad()
@@ -66,7 +65,6 @@ def time_model(
     cases: Sequence[tuple[int, int]],
     device: torch.device,
 ) -> list[Timing]:
-    gc.collect()  # an earlier model's memory must not count towards this one's peak
     module = Network(checkpoint, device).whole()
     timings = []
     with progress.task(f"Timing {layout.kv_heads} KV heads", len(cases)) as advance:

@@ -12,7 +12,6 @@ from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.families.model import Model, open_model
 from gqa_convert.families.nested import NESTED
 from gqa_convert.families.stock import quiet, stock_config
-from gqa_convert.plan import parameters
 from gqa_convert.recipe import Verify
 from gqa_convert.results import Check, Verification
 from gqa_convert.runner.hardware import compute_dtype, gpus, pick_device, require_memory
@@ -35,7 +34,7 @@ def verify(settings: Verify) -> Verification:
     device = pick_device(settings.device)
     dtype = compute_dtype(model.checkpoint.dtype, device)
     remedy = "Use a larger machine, or `gqa-convert eval`, which holds one layer at a time."
-    require_memory(parameters(model) * dtype.itemsize, device, "Loading the model", remedy, True)
+    require_memory(model.parameters * dtype.itemsize, device, "Loading the model", remedy, True)
 
     model = model.fetched()
     tokens = _probe_tokens(model, settings.seed)
@@ -63,8 +62,9 @@ def _probe_tokens(model: Model, seed: int) -> Tensor:
     if has_tokenizer(model.source.store.names):
         text = " ".join(line for pair in CONVERSATIONS for line in pair)
         return torch.tensor([Tokens(model.source).opening(text)[:length]])
-    vocabulary = model.checkpoint.tensors[f"{model.layout.family.embedding}.weight"].shape[0]
-    return torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        model.vocabulary, (1, length), generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def _stock_checks(

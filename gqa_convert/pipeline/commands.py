@@ -139,6 +139,6 @@ def _planned(
         calibration_tokens=None,
         needs=needs,
         dry_run=settings.dry_run,
-        notes=runtime_notes(target, model.source_type),
+        notes=runtime_notes(target, model),
         gates=[],
     )

@@ -75,7 +75,10 @@ def deliver(order: Order, keep_finished: bool) -> Output:
     if settings.push:
         from gqa_convert.hub.upload import check_before_work
 
-        publication = check_before_work(_push_settings(order), order.check is not None, finished)
+        sources = [one.store.repo for one in order.identity.sources if one.store.repo]
+        publication = check_before_work(
+            _push_settings(order), sources, order.check is not None, finished
+        )
     if settings.dry_run:
         return replace(order.planned, publication=publication)
 

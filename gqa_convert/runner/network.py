@@ -1,5 +1,6 @@
 """`Network`: transformers' model for a `Checkpoint`, with only the needed weights in memory."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -164,6 +165,7 @@ class Network:
 
     def whole(self) -> Any:
         """The module with all its weights."""
+        gc.collect()  # a model that was spread over GPUs lingers in reference cycles
         placement = self.placement()
         for piece, device in placement.items():
             self.load(piece, device)

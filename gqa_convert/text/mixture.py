@@ -36,13 +36,14 @@ class Mixture:
     palette: Palette
     total: int
     seq_len: int
-    reach: int  # the longest distance between two positions
+    context: int  # no window is longer
+    reach: int  # no spread position is higher
     seed: int
     synthetic: bool = True  # off for the next-token loss, to which random tokens are noise
 
     @staticmethod
-    def longest(total: int, seq_len: int, reach: int) -> int:
-        slots = min(_LONG, reach // seq_len) if total >= 2 * len(_CYCLE) * seq_len else 1
+    def longest(total: int, seq_len: int, context: int) -> int:
+        slots = min(_LONG, context // seq_len) if total >= 2 * len(_CYCLE) * seq_len else 1
         return max(slots, 1) * seq_len
 
     @cached_property
@@ -53,7 +54,9 @@ class Mixture:
         while used + self.seq_len <= self.total:
             kind = _CYCLE[len(plan) % len(_CYCLE)] if self.synthetic else "T"
             length = (
-                self.longest(self.total, self.seq_len, self.reach) if kind == "L" else self.seq_len
+                self.longest(self.total, self.seq_len, self.context)
+                if kind == "L"
+                else self.seq_len
             )
             length = min(length, self.total - used)
             plan.append((kind, length, read))

@@ -1,5 +1,6 @@
 """Text sampled from a model itself: seeded, and cached by model and settings."""
 
+import gc
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -53,16 +54,14 @@ class Samples:
         ]
 
     def _row_bytes(self) -> int:
-        logits = 16 * int(self._model.checkpoint.config.get("vocab_size", 2**17))
+        logits = 16 * self._model.vocabulary
         return self._model.layout.cache_bytes_per_token(self._itemsize) * self._length + logits
 
     def memory_needed(self, **counts: int) -> int:
         """Refuses if these counts of tokens call for sampling and the model does not fit."""
         if not self._missing(**counts):
             return 0
-        needed = (
-            self._model.checkpoint.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
-        )
+        needed = self._model.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
         remedy = "Give text with --data, which needs only one layer at a time."
         require_memory(needed, self._device, "Sampling text from the model", remedy, spread=True)
         return needed
@@ -90,6 +89,8 @@ class Samples:
                 # A cache that cannot be written only costs time.
                 with suppress(OSError, SafetensorError), atomically(self._file) as scratch:
                     save_file(dict(self._rows), scratch)
+        del module
+        gc.collect()  # a model that was spread over GPUs lingers in reference cycles
 
     def take(self, part: str, count: int) -> Tensor:
         self.prepare(**{part: count})

@@ -1,6 +1,7 @@
 """Documents from the rows of tables and Hub data sets."""
 
 import glob
+import gzip
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -85,7 +86,8 @@ def _rows(source: Path | str) -> Iterator[Row]:
 def _file(path: Path) -> Any:
     kind, options = table_kind(path), dict[str, Any]()
     if kind == "csv":
-        with path.open(encoding="utf-8-sig", errors="replace") as stream:
+        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
             header = next((line for line in stream if line.strip()), "")
         separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
         options = {"sep": separator, "na_filter": False}

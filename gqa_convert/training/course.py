@@ -47,6 +47,7 @@ class Course:
     lengths: plan.Lengths  # of the held-out measurement
     seq_len: int
     needs: Needs
+    weight_share: float
     recompute_above: int
 
     def after(self, earlier: Needs) -> Needs:
@@ -66,6 +67,7 @@ class Course:
             self.supply.tokens.palette,
             total=self.tokens,
             seq_len=self.seq_len,
+            context=self.lengths.context,
             reach=plan.reach(student, self.lengths.context),
             seed=settings.seed,
             synthetic=settings.loss == "distill",
@@ -81,6 +83,7 @@ class Course:
             suite=build_suite(self.supply, short, short.held_out, settings.seed),
             folder=folder,
             logs=work.destination.out.with_name(f"{work.destination.out.name}.logs"),
+            weight_share=self.weight_share,
             recompute_above=self.recompute_above,
         )
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -178,14 +181,12 @@ def plan_course(
     device = hardware.pick_device(settings.device)
     size = hardware.compute_dtype(model.checkpoint.dtype, device).itemsize
     attention = plan.attention_parameters(layout) * layout.layers
-    total = (
-        plan.parameters(model) - plan.attention_parameters(model.layout) * layout.layers + attention
-    )
+    total = model.parameters - plan.attention_parameters(model.layout) * layout.layers + attention
     trained = total if settings.train == "all" else attention
     # Masters, gradients and two moments in fp32, and autocast's rounded copy.
     weights = (total - trained) * size + trained * (16 + size % 4) + _FIXED_BYTES
     if teacher:
-        weights += (plan.parameters(teacher) - (total - trained)) * size
+        weights += (teacher.parameters - (total - trained)) * size
     per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
     longest = Mixture.longest(tokens, seq_len, lengths.context)
     least = weights + longest * (per_token + 2 * layout.layers * layout.hidden * size)
@@ -194,7 +195,8 @@ def plan_course(
     )
     launched = torch.distributed.is_available() and torch.distributed.is_initialized()
     hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched)
-    room = (hardware.free_memory(device, spread=not launched) - weights) * 0.8
+    spread = least > hardware.free_memory(device)  # one GPU is faster, where one is enough
+    room = (hardware.free_memory(device, spread) - weights) * 0.8
     if device.type == "cpu":  # other programs need this memory too
         room = min(room, max(total * size, per_token * layout.layers * seq_len))
     recompute_above = int(room // (per_token * layout.layers))
@@ -206,4 +208,14 @@ def plan_course(
         + 4 * tokens
     )
     needs = Needs(download_bytes=0, disk_bytes=disk, memory_bytes=memory)
-    return Course(settings, tokens, teacher, supply, lengths, seq_len, needs, recompute_above)
+    return Course(
+        settings,
+        tokens,
+        teacher,
+        supply,
+        lengths,
+        seq_len,
+        needs,
+        total * size / least,
+        recompute_above,
+    )

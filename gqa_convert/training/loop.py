@@ -36,13 +36,14 @@ _TOKENS_PER_CHECK = 40_000
 _MOST_CHECKS = 20
 _SAVE_SECONDS = 600
 COPY_SLACK = 0.03  # about two standard errors of the copy probe
+NEEDLE_SLACK = 0.4  # the same for its handful of needles
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "no"}
 
 
 def train(task: Task) -> tuple[state.Position, int]:
     """Returns where the run ended, and the steps that it was to take."""
     run = _Run(task)
-    with _stop_requests() as stop:
+    with _stop_requests() as stop, _tensor_cores():
         run.finish(stop)
     return run.position, run.steps
 
@@ -64,7 +65,7 @@ class _Run:
         )
         if accelerator.num_processes > 1 and device.type == "cuda":
             device = accelerator.device
-        self.pair = pair = load_pair(student, teacher, settings.train, device)
+        self.pair = pair = load_pair(student, teacher, settings.train, device, task.weight_share)
         self.rates = [
             settings.learning_rate or _rate(weight, student.layout.hidden)
             for weight in pair.trained.values()
@@ -155,13 +156,17 @@ class _Run:
         if self.accelerator.is_main_process:
             quality = self.measure()
             value = math.log(quality.perplexity) if quality.kl is None else quality.kl
-            copy = quality.copy_accuracy
+            copy, needles = quality.copy_accuracy, quality.needle_accuracy or 0.0
+            retrieves = (
+                copy >= position.first_copy - COPY_SLACK
+                and needles >= position.first_needles - NEEDLE_SLACK
+            )
             if not position.step:
                 position.first_score = position.best_score = value
-                position.first_copy = copy
+                position.first_copy, position.first_needles = copy, needles
             elif not value <= 2 * position.first_score + 1:
                 position.stopped = "it diverged"
-            elif value < position.best_score and copy >= position.first_copy - COPY_SLACK:
+            elif value < position.best_score and retrieves:
                 position.best_step, position.best_score = position.step, value
                 state.save_best(self.task.folder, position.step, self.pair)
             figures = {"kl": quality.kl, "perplexity": quality.perplexity, "copy_accuracy": copy}
@@ -199,6 +204,17 @@ def _rate(weight: torch.Tensor, hidden: int) -> float:
     # Biases may start at zero and gains near one, so vectors get the size of a usual matrix.
     size = float(weight.detach().square().mean().sqrt()) if weight.ndim > 1 else hidden**-0.5
     return float(_RELATIVE_RATE * size / hidden)
+
+
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    """Let a GPU train fp32 checkpoints in TF32, which has fp16's precision."""
+    matmul = torch.backends.cuda.matmul
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier
 
 
 @contextmanager

@@ -11,9 +11,6 @@ from gqa_convert.measure.scores import chunk_rows
 from gqa_convert.runner.network import OUTER, Network
 from gqa_convert.runner.passes import Batch
 
-# Of a GPU's memory, when a model is spread: the rest is for the teacher and the optimizer.
-_WEIGHT_SHARE = {"attention": 0.3, "all": 0.09}
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -22,10 +19,17 @@ class Pair:
     trained: dict[str, nn.Parameter]
 
 
-def load_pair(student: Model, teacher: Model | None, train: str, device: torch.device) -> Pair:
+def load_pair(
+    student: Model,
+    teacher: Model | None,
+    train: str,
+    device: torch.device,
+    weight_share: float = 1.0,
+) -> Pair:
+    """`weight_share` is the part of the job's memory that the student's own weights take."""
     ours = Network(student.checkpoint, device)
     theirs = Network(teacher.checkpoint, device, ours.dtype) if teacher else None
-    placement = ours.placement(_WEIGHT_SHARE[train])
+    placement = ours.placement(weight_share)
     attention = f".{student.layout.family.attention}."
     for piece, place in placement.items():
         ours.load(piece, place)

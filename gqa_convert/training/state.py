@@ -28,6 +28,7 @@ class Position:
     tokens: int = 0
     first_score: float = 0.0
     first_copy: float = 0.0
+    first_needles: float = 0.0
     best_step: int = 0
     best_score: float = 0.0
     stopped: str | None = None

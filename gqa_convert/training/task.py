@@ -17,4 +17,5 @@ class Task:
     suite: Suite  # held out, for choosing the best state
     folder: Path  # checkpoints and the log
     logs: Path  # for a tracker
+    weight_share: float  # of the job's memory, for spreading it over GPUs
     recompute_above: int  # windows longer than this recompute their activations

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
+from gqa_convert.errors import GateError, RefusedError
 from gqa_convert.progress import Listener, listening
 from gqa_convert.runner.hardware import pick_device
 from gqa_convert.training.loop import train
@@ -19,16 +20,20 @@ R = TypeVar("R")
 
 
 def together(command: Callable[[], R], device: str) -> R:
-    """If `command` raises, its process exits and the launcher ends the others."""
+    """Every process returns the command's result, or raises its refusal or failed gate."""
     state = PartialState(cpu=pick_device(device).type == "cpu", timeout=_PATIENCE)
+    outcome: Any
     if state.is_main_process:
-        result = command()
-        broadcast_object_list([result])
+        try:
+            outcome = command()
+        except (RefusedError, GateError) as error:
+            outcome = error
+        broadcast_object_list([outcome])
     else:
-        message: Any
-        while isinstance(message := broadcast_object_list([None])[0], Task):
+        while isinstance(outcome := broadcast_object_list([None])[0], Task):
             with listening(Listener()):
-                train(message)
-        result = message
+                train(outcome)
     state.wait_for_everyone()
-    return result
+    if isinstance(outcome, Exception):
+        raise outcome
+    return cast("R", outcome)

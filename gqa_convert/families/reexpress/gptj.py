@@ -29,6 +29,9 @@ def _rotary_dims(old: Config) -> int:
 
 
 def config(old: Config) -> Config:
+    # CodeGen2 keeps this type but its own code splits the fused projection differently.
+    if old["model_type"] == "codegen" and old.get("auto_map"):
+        raise no_stock_class(old, "its own modelling code")
     inner = size(old, "n_inner", 4 * size(old, "hidden_size"))
     activation = old.get("activation_function", "gelu_new")
     return {
