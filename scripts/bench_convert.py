@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 
 SHAPES = {
     "llama-7b": {"model_type": "llama"},
-    "fused": {"model_type": "phi3"},
-    "experts": {"model_type": "olmoe", "num_hidden_layers": 8, "intermediate_size": 1024},
+    "fused": {"model_type": "phi3", "num_hidden_layers": 16},
+    "experts": {"model_type": "olmoe", "num_hidden_layers": 4, "intermediate_size": 1024},
 }
 scratch, cases = Path(sys.argv[1]), sys.argv[2:] or ["start", "smol", *SHAPES]
 scratch.mkdir(parents=True, exist_ok=True)

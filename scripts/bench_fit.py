@@ -31,17 +31,16 @@ class Stop(gqa_convert.Listener):
             os._exit(0)
         return super().task(name, total, done)
 with gqa_convert.listening(Stop()):
-    model, out, *data = sys.argv[1:]
-    gqa_convert.convert(model, out, kv_heads=16, effort="quick", data=data, restart=True)
+    model, out, count, effort, *data = sys.argv[1:]
+    gqa_convert.convert(model, out, kv_heads=int(count), effort=effort, data=data, restart=True)
 """
 
 for case in sys.argv[3:] or CASES:
     (model, kv_heads, target), out = CASES[case], scratch / case
-    if case == "smol-quick":
-        run, out = (
-            timed(sys.executable, "-c", UNTIL_THE_CHECK, model, out, valid),
-            scratch / f"{case}.work" / "model",
-        )
+    if case in ("smol-quick", "smol-8"):
+        settings = ("quick", valid) if case == "smol-quick" else ("normal",)
+        run = timed(sys.executable, "-c", UNTIL_THE_CHECK, model, out, kv_heads, *settings)
+        out = scratch / f"{case}.work" / "model"
     elif kv_heads:
         run = cli("convert", model, out, "--kv-heads", kv_heads, "--overwrite", "--restart")
         report(
@@ -54,11 +53,5 @@ for case in sys.argv[3:] or CASES:
     if case in ("smol-16", "smol-quick"):
         unit = unit_seconds(model, test)
         report(f"{case}, cost", f"{run}, {run.seconds / unit:.2f} units of {unit:.0f} s")
-    lengths = (
-        (2048, 8192)
-        if case in ("smol-source", "smol-16")
-        else ()
-        if case == "smol-quick"
-        else (2048,)
-    )
+    lengths = (2048, 8192) if case in ("smol-source", "smol-16") else (2048,) * (model == PYTHIA)
     report(case, quality(out if kv_heads else model, test, scratch, lengths), target)
