@@ -131,8 +131,9 @@ def test_every_listed_family_has_a_row():
     assert listed <= {row.partition("/")[0] for row in ROWS}
 
 
-# The experiment does not know these families' tensor names, or cannot see past their clipping.
-_BY_NAME_ONLY = ("falcon", "gpt_bigcode", "stablelm/normed", "olmo")
+# The experiment does not know these families' tensor names, or cannot see past their clipping or
+# their LayerNorms on q and k.
+_BY_NAME_ONLY = ("falcon", "gpt_bigcode", "olmo", "stablelm/normed", "phi/normed", "cohere/normed")
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ class _Trial:
         return logits
 
     def _unchanged_by(self, change: Callable[[Attention], Attention], model: Any = None) -> bool:
-        layout, weights = self._layout(), dict(self.model.state_dict())
+        layout, weights = self._layout(), dict(self.model.named_parameters())
         for prefix in map(layout.prefix, range(layout.layers)):
             attention = unpack({name: weights[prefix + name] for name in layout.slots()}, layout)
             weights |= {prefix + name: one for name, one in pack(change(attention), layout).items()}
