@@ -1,5 +1,6 @@
 """Typer commands, made from the settings classes so that each flag is defined once."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field
@@ -113,4 +114,7 @@ for _name, _command in COMMANDS.items():
 def main() -> None:
     # torch then asks for huge pages, which makes its many large CPU allocations much cheaper.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    app(prog_name="gqa-convert")
+    try:
+        app(prog_name="gqa-convert")
+    finally:
+        gc.freeze()  # spares the exiting interpreter a walk over everything that torch imported

@@ -16,11 +16,11 @@ def mean(attention: Attention, kv_heads: int) -> Attention:
 
 
 def _mean(groups: torch.Tensor) -> torch.Tensor:
-    # Adding head by head never holds an fp32 copy of the whole projection.
+    # Adding head by head, and rounding here, never holds an fp32 copy of a whole projection.
     total = groups[:, 0].to(torch.float32, copy=True)
     for head in groups.unbind(1)[1:]:
         total += head
-    return total.div_(groups.shape[1])
+    return total.div_(groups.shape[1]).to(groups.dtype)
 
 
 def first(attention: Attention, kv_heads: int) -> Attention:
