@@ -25,7 +25,12 @@ for folder in sys.argv[2:]:
     auto = t.AutoModelForImageTextToText if "vision_config" in config else t.AutoModelForCausalLM
     try:
         model = auto.from_pretrained(folder, trust_remote_code="auto_map" in config)
-        found[folder] = model(torch.arange(2, 50)[None]).logits.detach()
+        tokens = torch.arange(2, 50).view(2, 24)
+        steps = model.generate(
+            tokens, attention_mask=tokens > 6, min_new_tokens=3, max_new_tokens=3,
+            output_logits=True, return_dict_in_generate=True,
+        ).logits
+        found[folder] = torch.cat([model(tokens).logits.detach(), torch.stack(steps, 1)], 1)
     except Exception as error:
         print(folder, repr(error)[:200])
 torch.save((t.__version__, found), sys.argv[1])
@@ -36,7 +41,10 @@ import sys
 sys.path.insert(0, sys.argv[2])
 from tiny_models import ROWS, tiny_model
 for row in ROWS:
-    tiny_model(row).save_pretrained(sys.argv[1] + "/" + row.replace("/", "-"))
+    try:
+        tiny_model(row).save_pretrained(sys.argv[1] + "/" + row.replace("/", "-"))
+    except AttributeError as error:
+        print("Left out, as that version cannot build the source:", row, error)
 """
 
 
@@ -45,10 +53,10 @@ def across_versions(scratch, python):
 
     tests = Path(__file__).parents[1] / "tests"
     subprocess.run([python, "-c", SAVE, scratch / "sources", tests], check=True)
-    outs = []
-    for source in sorted((scratch / "sources").iterdir()):
+    sources, made_from = sorted((scratch / "sources").iterdir()), {}
+    for source in sources:
         for choice in gqa_convert.inspect(source).choices[1:]:
-            outs.append(out := scratch / f"{source.name}-{choice.kv_heads}")
+            made_from[out := scratch / f"{source.name}-{choice.kv_heads}"] = source
             gqa_convert.convert(
                 source,
                 out,
@@ -59,18 +67,20 @@ def across_versions(scratch, python):
             )
     runs = []
     for interpreter in (sys.executable, python):
-        subprocess.run([interpreter, "-c", LOGITS, scratch / "logits", *outs], check=True)
+        subprocess.run(
+            [interpreter, "-c", LOGITS, scratch / "logits", *sources, *made_from], check=True
+        )
         runs.append(torch.load(scratch / "logits", weights_only=True))
     (ours, a), (theirs, b) = runs
-    gaps = {
-        out.name: float((a[str(out)] - b[str(out)]).abs().max())
-        if str(out) in a.keys() & b.keys()
-        else float("inf")
-        for out in outs
-    }
-    differing = {name: gap for name, gap in gaps.items() if not gap < 1e-4}
-    report(f"{ours} against {theirs}", f"{len(outs)} outputs; differing: {differing or 'none'}")
-    sys.exit(bool(differing))
+
+    def differs(folder):
+        name = str(folder)
+        return name not in a.keys() & b.keys() or not (a[name] - b[name]).abs().max() < 1e-4
+
+    report("sources on which the versions disagree", [one.name for one in sources if differs(one)])
+    faults = [out.name for out, source in made_from.items() if differs(out) and not differs(source)]
+    report(f"{ours} against {theirs}", f"{len(made_from)} outputs; others that differ: {faults}")
+    sys.exit(bool(faults))
 
 
 def write_gguf(folder, path):

@@ -45,7 +45,9 @@ class GroupedAttention(nn.Module):
         query = fused[:, :, :, :-2].flatten(2, 3).transpose(1, 2)
         key, value = fused[:, :, :, -2].transpose(1, 2), fused[:, :, :, -1].transpose(1, 2)
         if layer_past is not None:
-            key, value = layer_past.update(key, value, self.layer_idx)
+            # transformers 4.57 wraps this class's cache for cross-attention.
+            cache = getattr(layer_past, "self_attention_cache", layer_past)
+            key, value = cache.update(key, value, self.layer_idx)
         heads = nn.functional.scaled_dot_product_attention(
             query,
             key,
