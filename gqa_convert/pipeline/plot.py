@@ -28,7 +28,10 @@ def draw(result: SweepResult, path: Path) -> None:
     }
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     pair = figure.subplots(1, 2, sharey=True)
-    for axes, (label, values), style in zip(pair, panels.items(), ("o-", "o"), strict=True):
+    looks = (("o-", "left", (5, 5)), ("o", "right", (-8, -3)))
+    for axes, (label, values), (style, side, offset) in zip(
+        pair, panels.items(), looks, strict=True
+    ):
         axes.plot(values, ratios, style, color="tab:blue")
         for place, (count, x, y) in enumerate(zip(heads, values, ratios, strict=True)):
             chosen = place and count == result.recommended
@@ -36,12 +39,12 @@ def draw(result: SweepResult, path: Path) -> None:
                 " (source)" if not place else " (recommended)" if chosen else ""
             )
             axes.annotate(
-                text, (x, y), xytext=(0, 8), textcoords="offset points", ha="center", fontsize=9
+                text, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=9
             )
             if chosen:
                 axes.plot([x], [y], "o", color="tab:orange", markersize=9)
         axes.set(xlabel=label, yscale="log")
-        axes.margins(0.2)
+        axes.margins(0.35, 0.15)
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
     pair[0].set_ylabel("Perplexity over the source's")

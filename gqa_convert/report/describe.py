@@ -14,7 +14,7 @@ def describe(result: results.Result) -> list[Block]:
 
 @describe.register
 def _inspection(result: results.Inspection) -> list[Block]:
-    size = f"{result.parameters / 1e6:,.0f}M parameters, " if result.parameters else ""
+    size = f"{scaled(result.parameters, '')} parameters, " if result.parameters else ""
     header = [
         "KV heads",
         "Per token",
@@ -77,6 +77,8 @@ def _output(result: results.Output) -> list[Block]:
             f"{figure(trained.held_out_before)} "
             f"to {figure(trained.held_out_after)}, at step {trained.best_step} of {trained.steps}."
         )
+        if not trained.best_step:
+            line += " No trained state beat the input, so the weights are unchanged."
         if trained.data_repeats > 1:
             line += f" The text was used {trained.data_repeats:.1f} times."
         blocks.append(
