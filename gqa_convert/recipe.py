@@ -7,7 +7,7 @@ dataclasses because `--help` and `inspect` have no time to import a validation l
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -33,6 +33,10 @@ def parse_count(text: str | int) -> int:
     if match is None or scale is None or (Decimal(match[1]) * scale) % 1:
         raise ValueError(f"{text!r} is not a whole number such as 512, 250k, 5M or 2GB")
     return int(Decimal(match[1]) * scale)
+
+
+def is_count(item: Field[Any]) -> bool:
+    return int in (item.type, *get_args(item.type))
 
 
 def flag(name: str) -> str:

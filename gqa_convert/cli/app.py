@@ -12,7 +12,7 @@ import typer
 import gqa_convert
 from gqa_convert.api import COMMANDS, Command
 from gqa_convert.errors import RefusedError
-from gqa_convert.recipe import flag, parse_count
+from gqa_convert.recipe import flag, is_count, parse_count
 
 # Plain help keeps rich's import out of `--help`.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -37,14 +37,10 @@ def _root(
     """
 
 
-def _is_count(item: Field[Any]) -> bool:
-    return int in (item.type, *get_args(item.type))
-
-
 def _parameter(item: Field[Any]) -> Parameter:
     kind: Any = str
     text, default, origin = item.metadata["help"], item.default, get_origin(item.type)
-    metavar = "N" if _is_count(item) else "TEXT"
+    metavar = "N" if is_count(item) else "TEXT"
     if item.type is bool:
         kind = bool
     elif origin is Sequence:
@@ -71,7 +67,7 @@ def _parameter(item: Field[Any]) -> Parameter:
 
 
 def _parsed(item: Field[Any], value: Any) -> Any:
-    if not _is_count(item):
+    if not is_count(item):
         return value
     try:
         if get_origin(item.type) is Sequence:

@@ -4,7 +4,7 @@ import difflib
 from dataclasses import MISSING, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -14,7 +14,7 @@ from gqa_convert.checkpoint.manifest import Origin, Step, read_manifest
 from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import RefusedError, first_line
 from gqa_convert.pipeline import commands
-from gqa_convert.recipe import Convert, Run, Uptrain, parse_count
+from gqa_convert.recipe import Convert, Run, Uptrain, is_count, parse_count
 from gqa_convert.report.files import reporting
 from gqa_convert.results import Output
 from gqa_convert.text.data import is_hub_data, not_utf8
@@ -22,7 +22,7 @@ from gqa_convert.text.data import is_hub_data, not_utf8
 MAX_RECIPE_BYTES = 2**16
 _FIX = "Correct the recipe."
 
-S = TypeVar("S", Convert, Uptrain)
+S = TypeVar("S", bound=Convert | Uptrain)
 
 
 def run(settings: Run) -> Output:
@@ -96,7 +96,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
-    known: dict[str, Any] = {item.name: item for item in fields(kind)}
+    known: dict[str, Any] = {one.name: one for one in fields(kind)}
     for key in values:
         if key not in known:
             longer = [name for name in known if key.lower() in name]
@@ -107,7 +107,7 @@ def _validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
         if key not in values and item.default is MISSING:
             raise RefusedError(f"{path} lacks the key {key}.", "Add it.")
         try:
-            if key in values and int in (item.type, *get_args(item.type)):
+            if key in values and is_count(item):
                 values[key] = parse_count(values[key])
             elif key in values:
                 values[key] = TypeAdapter(item.type).validate_python(values[key])
