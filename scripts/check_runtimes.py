@@ -140,7 +140,7 @@ def in_llama_cpp(scratch, text, *models):
     for folder in map(Path, models):
         write_gguf(folder, path)
         log = output_of(
-            "llama-perplexity", "-m", path, "-f", sample, "-c", 512, "-b", 512, "--chunks", 2
+            "llama-perplexity", "-m", path, "-f", sample, "-c", 512, "-b", 512, "--chunks", 2, "-v"
         )
         # llama.cpp scores only the second half of each window.
         ids = torch.tensor(
@@ -152,11 +152,25 @@ def in_llama_cpp(scratch, text, *models):
             f"{folder.name}, perplexity",
             f"{re.search(r'PPL = ([0-9.]+)', log)[1]}; transformers {ours:.4f}",
         )
-        report("  cache at 512 tokens", re.search(r"kv_cache.*? size = +([0-9.]+ MiB)", log)[1])
+        report("  cache at 512 tokens", re.search(r"kv_cache: size = +([0-9.]+ MiB)", log)[1])
         speed = output_of(
-            "llama-bench", "-m", path, "-p", 0, "-n", 16, "-d", 4096, "-r", 1, "-o", "jsonl"
+            "llama-bench",
+            "-m",
+            path,
+            "-p",
+            0,
+            "-n",
+            16,
+            "-d",
+            2048,
+            "-fa",
+            0,
+            "-r",
+            1,
+            "-o",
+            "jsonl",
         )
-        report("  tokens/s after 4,096", re.search(r'"avg_ts": ([0-9.]+)', speed)[1])
+        report("  tokens/s after 2,048", re.search(r'"avg_ts": ([0-9.]+)', speed)[1])
         path.unlink()
 
 
