@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from random import Random
 from typing import TYPE_CHECKING
 
 from gqa_convert import plan
@@ -64,9 +63,7 @@ def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
         attention = read_attention(checkpoint, layout, layer, kv_only=True)
         if settings.method == "random":
             std = number(checkpoint.config, "initializer_range", 0.02)
-            # torch's CPU generator reads only 32 bits of a seed.
-            seed = Random(f"{settings.seed} {layer}").getrandbits(32)
-            return pool.random(attention, kv_heads, std, seed)
+            return pool.random(attention, kv_heads, std, plan.layer_seed(settings.seed, layer))
         return (pool.mean if settings.method == "mean" else pool.first)(attention, kv_heads)
 
     return Merged(regrouped(checkpoint, layout, kv_heads, merged, kv_only=True), kv_heads, groups)

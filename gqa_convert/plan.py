@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from random import Random
 
 from gqa_convert.checkpoint.tensors import DTYPES, Checkpoint
 from gqa_convert.errors import RefusedError
@@ -90,6 +91,11 @@ def budget(model: Model, effort: Effort) -> Budget:
     """Depends on the effort and the model's size, never on the machine."""
     small, large = _BUDGETS[effort]
     return small if model.parameters < _SMALL_MODEL else large
+
+
+def layer_seed(seed: int, layer: int) -> int:
+    """Hashed, because torch's CPU generator reads only 32 bits of a seed."""
+    return Random(f"{seed} {layer}").getrandbits(32)
 
 
 def calibration_tokens(model: Model, settings: Merging) -> int:

@@ -20,6 +20,11 @@ OLD = {
 }
 
 
+def pool_and_push(source, out, env):
+    words = ("convert", source, out, "--kv-heads", 2, "--method", "mean")
+    return process(*words, "--allow-poor", "--push", REPO, env=env)
+
+
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -159,19 +164,7 @@ def test_poor_models_need_a_flag(hub, llama, pooled, fitted, out, tmp_path):
 def test_credentials_are_checked_before_the_work(token, role, why, hub, llama, out):
     hub.role = role
     env = hub.env | ({} if token is None else {"HF_TOKEN": token})
-    result = process(
-        "convert",
-        llama,
-        out,
-        "--kv-heads",
-        2,
-        "--method",
-        "mean",
-        "--allow-poor",
-        "--push",
-        REPO,
-        env=env,
-    )
+    result = pool_and_push(llama, out, env)
     assert (result.returncode, why in result.stderr, out.exists()) == (2, True, False), (
         result.stderr
     )
@@ -196,19 +189,7 @@ def test_passing_faults_are_retried(fault, hub, fitted):
 
 def test_a_forbidden_push_keeps_the_local_model(hub, llama, pooled, out):
     hub.faults.append(("/commit", 403))
-    result = process(
-        "convert",
-        llama,
-        out,
-        "--kv-heads",
-        2,
-        "--method",
-        "mean",
-        "--allow-poor",
-        "--push",
-        REPO,
-        env=hub.env,
-    )
+    result = pool_and_push(llama, out, hub.env)
     assert (result.returncode, "(403)" in result.stderr, "is safe in" in result.stderr) == (
         2,
         True,

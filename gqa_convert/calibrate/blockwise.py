@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from random import Random
 
 import torch
 
@@ -161,7 +160,7 @@ class _Pass:
                     f"The activations in block {layer} are not finite.",
                     "Check the source's weights with `gqa-convert verify`.",
                 )
-            seed = Random(f"{self.settings.seed} {layer}").getrandbits(32)
+            seed = plan.layer_seed(self.settings.seed, layer)
             steps = Steps(epochs=plan.budget(self.model, self.settings.effort).epochs)
             fitted = fit(
                 source, student.kv_heads, lesson, steps, torch.Generator().manual_seed(seed)

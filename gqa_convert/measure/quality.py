@@ -8,7 +8,7 @@ from gqa_convert import progress
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.measure.scores import score
 from gqa_convert.measure.suite import Suite
-from gqa_convert.measure.summary import Sheet, summarise
+from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
 from gqa_convert.runner.network import OUTER, Network
 from gqa_convert.runner.passes import final_states
@@ -47,5 +47,4 @@ class Judge:
                 for index, item in enumerate(items)
             ]
         runs[0][1].clear()
-        sheets = [Sheet(self._suite, list(column)) for column in zip(*rows, strict=True)]
-        return summarise(sheets[0], sheets[1] if self._reference else None)
+        return quality_of(self._suite, rows)

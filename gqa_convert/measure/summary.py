@@ -62,6 +62,12 @@ class Sheet:
         return [int(row.nonzero()[0]) if row.any() else None for batch in rows for row in batch]
 
 
+def quality_of(suite: Suite, rows: list[list[Scores]]) -> Quality:
+    """Each row has one item's scores: the model's, then any reference's."""
+    model, *reference = (Sheet(suite, list(column)) for column in zip(*rows, strict=True))
+    return summarise(model, reference[0] if reference else None)
+
+
 def summarise(model: Sheet, reference: Sheet | None) -> Quality:
     suite = model.suite
     nll, kl = model.windows("nll").mean(1), model.windows("kl").mean(1)

@@ -86,7 +86,7 @@ class Course:
             weight_share=self.weight_share,
             recompute_above=self.recompute_above,
         )
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _launched():
             broadcast_object_list([task])
         position, steps = train(task)
         gc.collect()  # accelerate's wrappers hold the models in cycles
@@ -193,8 +193,7 @@ def plan_course(
     remedy = "Use more or larger GPUs" + (
         ", or --train attention." if settings.train == "all" else ", or a lower --seq-len."
     )
-    launched = torch.distributed.is_available() and torch.distributed.is_initialized()
-    hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched)
+    hardware.require_memory(least, device, "Uptraining", remedy, spread=not _launched())
     spread = least > hardware.free_memory(device)  # one GPU is faster, where one is enough
     room = (hardware.free_memory(device, spread) - weights) * 0.8
     if device.type == "cpu":  # other programs need this memory too
@@ -219,3 +218,7 @@ def plan_course(
         total * size / least,
         recompute_above,
     )
+
+
+def _launched() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

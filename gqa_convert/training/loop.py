@@ -19,7 +19,7 @@ from gqa_convert.checkpoint.source import open_source
 from gqa_convert.families.model import open_model
 from gqa_convert.heads.refine import rate_factor
 from gqa_convert.measure.scores import score
-from gqa_convert.measure.summary import Sheet, summarise
+from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
 from gqa_convert.runner.hardware import compute_dtype, pick_device
 from gqa_convert.training import state
@@ -188,8 +188,7 @@ class _Run:
                 rows.append(
                     score(item, states + ([(teacher, self.taught[index])] if teacher else []))
                 )
-        sheets = [Sheet(suite, list(column)) for column in zip(*rows, strict=True)]
-        return summarise(sheets[0], sheets[1] if teacher else None)
+        return quality_of(suite, rows)
 
     def log(self, figures: dict[str, float]) -> None:
         if self.accelerator.is_main_process:
