@@ -11,6 +11,7 @@ from gqa_convert.checkpoint.cache import remember_path
 from gqa_convert.checkpoint.manifest import Manifest, Step, licence_of, manifest_of, origin_of
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.checkpoint.work import Work
+from gqa_convert.families.fusion import put_together, taken_apart
 from gqa_convert.families.model import Model
 from gqa_convert.families.record import number
 from gqa_convert.families.translate import read_attention, regrouped
@@ -51,11 +52,11 @@ def merge(
 
 
 def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
-    checkpoint, layout = model.checkpoint, model.layout
+    checkpoint, layout = taken_apart(model.checkpoint, model.layout)
     size = layout.kv_heads // kv_heads
     groups = [[list(range(g * size, (g + 1) * size)) for g in range(kv_heads)]] * layout.layers
     if size == 1:
-        return Merged(checkpoint, kv_heads, groups)
+        return Merged(model.checkpoint, kv_heads, groups)
 
     def merged(layer: int) -> Attention:
         from gqa_convert.heads import pool
@@ -66,7 +67,8 @@ def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
             return pool.random(attention, kv_heads, std, plan.layer_seed(settings.seed, layer))
         return (pool.mean if settings.method == "mean" else pool.first)(attention, kv_heads)
 
-    return Merged(regrouped(checkpoint, layout, kv_heads, merged, kv_only=True), kv_heads, groups)
+    pooled = regrouped(checkpoint, layout, kv_heads, merged, kv_only=True)
+    return Merged(put_together(pooled, model.layout.with_kv_heads(kv_heads)), kv_heads, groups)
 
 
 def save(

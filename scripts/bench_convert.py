@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 
 SHAPES = {
     "llama-7b": {"model_type": "llama"},
+    "llama": {"model_type": "llama", "num_hidden_layers": 9},
     "fused": {"model_type": "phi3", "num_hidden_layers": 16},
     "experts": {"model_type": "olmoe", "num_hidden_layers": 4, "intermediate_size": 1024},
 }

@@ -15,7 +15,7 @@ from tiny import read_json, tensors
 
 from gqa_convert import GqaError, RefusedError
 from gqa_convert.checkpoint.header import read_header
-from gqa_convert.checkpoint.tensors import Checkpoint, held
+from gqa_convert.checkpoint.tensors import Checkpoint, held, joined, split_rows
 from gqa_convert.checkpoint.writer import write_checkpoint
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
@@ -54,6 +54,20 @@ def test_safetensors_reads_back_what_was_written(specs, limit, tmp_path_factory)
         if len(shards) > 1:
             index = read_json(folder / "model.safetensors.index.json")["weight_map"]
             assert {index[name] for name in names} == {shard.name}
+
+
+@given(counts=st.lists(st.integers(1, 4), min_size=2, max_size=6), data=st.data())
+def test_rows_of_stored_and_computed_tensors_can_be_spliced(counts, data, tmp_path_factory):
+    folder, whole = tmp_path_factory.mktemp("spliced"), torch.randn(sum(counts), 3)
+    save_file({"a": whole}, folder / "source")
+    stored = split_rows(read_header(folder / "source")["a"], counts)
+    pairs = zip(stored, split_rows(held(whole), counts), strict=True)
+    entry = joined([data.draw(st.sampled_from(pair)) for pair in pairs])
+    start = data.draw(st.integers(0, len(whole) - 1))
+    count = data.draw(st.integers(1, len(whole) - start))
+    write_checkpoint(Checkpoint({}, {"a": entry.rows(start, count)}), folder, 10**6)
+    assert torch.equal(tensors(folder)["a"], whole[start : start + count])
+    assert torch.equal(entry.load(), whole)
 
 
 def test_copying_works_across_file_systems(tmp_path, monkeypatch):

@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tiny import cli, command, load, read_json, same_weights, save_tiny, some_tokens, tensors
 
 import gqa_convert
@@ -18,6 +20,8 @@ from gqa_convert.checkpoint.source import open_source
 from gqa_convert.families.model import open_model
 from gqa_convert.runner.passes import Batch
 from gqa_convert.training.pair import Objective, load_pair
+from gqa_convert.training.precision import narrow
+from gqa_convert.training.selection import Standing, holds_up
 
 
 def pair_of(student, teacher, train):
@@ -62,6 +66,32 @@ def test_frozen_weights_are_shared_and_trained_ones_are_fp32(tmp_path, out):
             == (name not in pair.trained)
         )
     assert {weight.dtype for weight in pair.trained.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("row", "survives"), [("phi", True), ("gemma2", False)])
+def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path, out):
+    """A large shift of all logits is harmless once removed, unless a cap acts on it."""
+    source = save_tiny(tmp_path / "source", row, tie_word_embeddings=False)
+    weights = tensors(source)
+    weights["lm_head.weight"] += 10
+    save_file(weights, source / "model.safetensors")
+    gqa_convert.convert(source, out, kv_heads=2, method="mean")
+    pair, batch = pair_of(out, source, "attention"), Batch(some_tokens(2, 50))
+    exact = Objective(pair, True, 999)(batch, 1)[1].item()
+    assert narrow(pair, batch.tokens) == survives
+    with torch.autocast("cpu", torch.bfloat16, enabled=survives):
+        assert Objective(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
+    ours, theirs = (next(one.blocks[0].mlp.parameters()) for one in (pair.student, pair.teacher))
+    assert ours.data_ptr() == theirs.data_ptr()
+    assert ours.dtype == (torch.bfloat16 if survives else torch.float32)
+
+
+@pytest.mark.parametrize("loss", [{"long_score": 0.31}, {"copy": 0.86}, {"needles": 0.7}])
+def test_a_lower_kl_does_not_excuse_another_loss(loss):
+    first = Standing(score=0.2, long_score=0.3, copy=0.9, needles=1.0)
+    better = replace(first, score=0.1, copy=0.88)
+    assert holds_up(better, first, needles=18)
+    assert not holds_up(replace(better, **loss), first, needles=18)
 
 
 def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path, out):
@@ -127,7 +157,7 @@ def test_a_nan_stops_the_run_with_the_best_state(pooled, text, out, monkeypatch)
         16,
         "the loss was not finite",
     )
-    assert result.quality.kl == pytest.approx(result.training.held_out_after, rel=1e-4)
+    assert result.quality.kl == pytest.approx(result.training.held_out_after, rel=5e-3)
 
 
 @pytest.mark.parametrize(

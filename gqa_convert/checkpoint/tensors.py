@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -62,6 +63,14 @@ class Entry:
     def load(self) -> torch.Tensor:
         raise RuntimeError("The weights were read before they were fetched.")
 
+    def rows(self, start: int, count: int) -> Entry:
+        shape = (count, *self.shape[1:])
+        return Computed(self.dtype, shape, lambda: self.load()[start : start + count])
+
+    def pieces(self) -> Sequence[Entry]:
+        """Entries whose bytes, one after another, are this one's."""
+        return [self]
+
 
 @dataclass(frozen=True)
 class Stored(Entry):
@@ -81,6 +90,10 @@ class Stored(Entry):
                 raise self.cut_short()
         return raw.view(torch_dtype(self.dtype)).reshape(self.shape)
 
+    def rows(self, start: int, count: int) -> Entry:
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return Stored(self.dtype, (count, *self.shape[1:]), self.path, offset)
+
     def cut_short(self) -> GqaError:
         return GqaError(f"{self.path} shrank while it was read.", "Restore it and run again.")
 
@@ -93,6 +106,41 @@ class Computed(Entry):
 
     def load(self) -> torch.Tensor:
         return self.make()
+
+
+@dataclass(frozen=True)
+class Joined(Entry):
+    """Entries stacked by rows. The writer still copies those that are byte ranges."""
+
+    parts: tuple[Entry, ...]
+
+    def load(self) -> torch.Tensor:
+        import torch
+
+        return torch.cat([part.load().to(torch_dtype(self.dtype)) for part in self.parts])
+
+    def rows(self, start: int, count: int) -> Entry:
+        found, place = [], 0
+        for part in self.parts:
+            first, last = max(start - place, 0), min(start + count - place, part.shape[0])
+            if first < last:
+                found.append(part.rows(first, last - first))
+            place += part.shape[0]
+        return joined(found)
+
+    def pieces(self) -> Sequence[Entry]:
+        return self.parts
+
+
+def joined(entries: Sequence[Entry]) -> Entry:
+    parts = tuple(piece for entry in entries for piece in entry.pieces())
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Joined(parts[0].dtype, shape, parts) if len(parts) > 1 else parts[0]
+
+
+def split_rows(entry: Entry, counts: Sequence[int]) -> list[Entry]:
+    starts = accumulate(counts, initial=0)
+    return [entry.rows(start, count) for start, count in zip(starts, counts, strict=False)]
 
 
 def held(tensor: torch.Tensor, dtype: str | None = None) -> Computed:

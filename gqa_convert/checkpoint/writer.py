@@ -46,12 +46,14 @@ def write_files(
     copies: list[tuple[Stored, _Place]] = []
     computed: list[tuple[str, Entry, _Place]] = []
     for path, tensors in files.items():
-        for name, place in _start_file(path, tensors).items():
-            entry = tensors[name]
-            if isinstance(entry, Stored):
-                copies.append((entry, place))
-            else:
-                computed.append((name, entry, place))
+        for name, start in _start_file(path, tensors).items():
+            offset = start
+            for entry in tensors[name].pieces():
+                if isinstance(entry, Stored):
+                    copies.append((entry, _Place(path, offset)))
+                else:
+                    computed.append((name, entry, _Place(path, offset)))
+                offset += entry.nbytes
 
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -81,7 +83,7 @@ def _split(tensors: Mapping[str, Entry], limit: int) -> list[dict[str, Entry]]:
     return shards
 
 
-def _start_file(path: Path, tensors: Mapping[str, Entry]) -> dict[str, _Place]:
+def _start_file(path: Path, tensors: Mapping[str, Entry]) -> dict[str, int]:
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # Wider types first keeps every tensor aligned without gaps.
@@ -92,7 +94,7 @@ def _start_file(path: Path, tensors: Mapping[str, Entry]) -> dict[str, _Place]:
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     path.write_bytes(len(header).to_bytes(8, "little") + header)
-    return {name: _Place(path, 8 + len(header) + start) for name, start in starts.items()}
+    return {name: 8 + len(header) + start for name, start in starts.items()}
 
 
 def _write_computed(name: str, entry: Entry, place: _Place) -> None:

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from gqa_convert.checkpoint.tensors import Checkpoint, Computed, Entry
+from gqa_convert.families.fusion import fuse, unfuse
 from gqa_convert.families.layout import Layout
 from gqa_convert.heads.attention import Attention
 
@@ -29,9 +30,11 @@ def unpack(tensors: Mapping[str, Tensor], layout: Layout) -> Attention:
         elif part == "o_bias" or (part.endswith("gain") and tensor.ndim == 2):
             parts[part] = tensor
         else:
-            heads = (tensor.T if part == "o" else tensor).unflatten(0, (-1, layout.head_dim))
-            pieces = _unfuse(heads, layout) if len(slot.parts) > 1 else [heads]
-            parts.update(zip(slot.parts, pieces, strict=True))
+            pieces = [tensor.T if part == "o" else tensor]
+            if len(slot.parts) > 1:
+                pieces = unfuse(tensor, layout, torch.split, torch.cat)
+            for one, piece in zip(slot.parts, pieces, strict=True):
+                parts[one] = piece.unflatten(0, (-1, layout.head_dim))
     return Attention(
         parts | {name: torch.stack(rows) for name, rows in single.items()}, layout.form
     )
@@ -39,33 +42,23 @@ def unpack(tensors: Mapping[str, Tensor], layout: Layout) -> Attention:
 
 def pack(attention: Attention, layout: Layout) -> dict[str, Tensor]:
     """The inverse of `unpack`, at the attention's own number of KV heads. Differentiable."""
+    import torch
+
     layout = layout.with_kv_heads(attention.kv_heads)
     tensors = {}
     for name, slot in layout.slots().items():
         if slot.parts[0] not in attention.parts:
             continue
-        pieces = [attention[part] for part in slot.parts]
-        tensor = _fuse(pieces, layout) if len(pieces) > 1 else pieces[0]
+        tensor = attention[slot.parts[0]]
+        if len(slot.parts) > 1:
+            rows = [attention[part].flatten(0, 1) for part in slot.parts]
+            tensor = fuse(rows, layout, torch.split, torch.cat)
         if slot.head is not None:
             tensor = tensor[slot.head]
         tensors[name] = (
             tensor.flatten(0, 1).T if slot.parts == ("o",) else tensor.reshape(slot.shape)
         )
     return tensors
-
-
-def _unfuse(heads: Tensor, layout: Layout) -> list[Tensor]:
-    groups = layout.kv_heads if layout.family.fusion == "grouped" else 1
-    q, kv = layout.heads // groups, layout.kv_heads // groups
-    pieces = heads.unflatten(0, (groups, -1)).tensor_split((q, q + kv), dim=1)
-    return [piece.flatten(0, 1) for piece in pieces]
-
-
-def _fuse(pieces: list[Tensor], layout: Layout) -> Tensor:
-    import torch
-
-    groups = layout.kv_heads if layout.family.fusion == "grouped" else 1
-    return torch.cat([piece.unflatten(0, (groups, -1)) for piece in pieces], dim=1)
 
 
 def read_attention(

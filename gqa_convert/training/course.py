@@ -29,7 +29,7 @@ from gqa_convert.text.supply import Supply
 from gqa_convert.text.tokens import Tokens
 from gqa_convert.training import state
 from gqa_convert.training.loop import train
-from gqa_convert.training.task import Task
+from gqa_convert.training.task import TEXT, Task, launched
 
 _SAMPLED_SHARE = 0.1
 _MOST_SAMPLED = 10**6
@@ -74,20 +74,24 @@ class Course:
         )
         if repeats > 1:
             progress.note(f"The text is shorter than the run, so it is used {repeats:.1f} times.")
-        short = replace(self.lengths, context=self.lengths.seq_len)
         task = Task(
             settings=settings,
             student=student.source.store.folder,
             teacher=teacher.source.store.folder if teacher else None,
             mixture=mixture,
-            suite=build_suite(self.supply, short, short.held_out, settings.seed),
+            suite=build_suite(self.supply, self.lengths, self.lengths.held_out, settings.seed),
             folder=folder,
             logs=work.destination.out.with_name(f"{work.destination.out.name}.logs"),
             weight_share=self.weight_share,
             recompute_above=self.recompute_above,
         )
-        if _launched():
+        if launched():
             broadcast_object_list([task])
+            if not task.is_seen_by_all():
+                raise RefusedError(
+                    f"Some machines cannot see {folder} or the models.",
+                    "Put OUT and HF_HOME on a disk that all share, under the same paths.",
+                )
         position, steps = train(task)
         gc.collect()  # accelerate's wrappers hold the models in cycles
         summary = TrainingSummary(
@@ -95,7 +99,7 @@ class Course:
             steps=steps,
             best_step=position.best_step,
             measure="KL" if teacher else "loss",
-            held_out_before=position.first_score,
+            held_out_before=position.first.score,
             held_out_after=position.best_score,
             data_repeats=repeats,
             stopped_early=position.stopped,
@@ -128,7 +132,7 @@ class Course:
 
     def _text(self, work: Work, used: int) -> tuple[Tensor, float]:
         """The tokens to train on, saved for a resumed run, and how often each is used."""
-        path, settings = work.path("training") / "text.safetensors", self.settings
+        path, settings = work.path("training") / TEXT, self.settings
         distills = settings.loss == "distill"
         wanted = natural_tokens(self.tokens) if distills else self.tokens
         extra = 0
@@ -193,7 +197,7 @@ def plan_course(
     remedy = "Use more or larger GPUs" + (
         ", or --train attention." if settings.train == "all" else ", or a lower --seq-len."
     )
-    hardware.require_memory(least, device, "Uptraining", remedy, spread=not _launched())
+    hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched())
     spread = least > hardware.free_memory(device)  # one GPU is faster, where one is enough
     room = (hardware.free_memory(device, spread) - weights) * 0.8
     if device.type == "cpu":  # other programs need this memory too
@@ -218,7 +222,3 @@ def plan_course(
         total * size / least,
         recompute_above,
     )
-
-
-def _launched() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

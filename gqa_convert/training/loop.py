@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 
@@ -21,10 +21,11 @@ from gqa_convert.heads.refine import rate_factor
 from gqa_convert.measure.scores import score
 from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
-from gqa_convert.runner.hardware import compute_dtype, pick_device
-from gqa_convert.training import state
+from gqa_convert.runner.hardware import has_fast_bf16, pick_device
+from gqa_convert.training import selection, state
 from gqa_convert.training.pair import Objective, load_pair
-from gqa_convert.training.task import Task
+from gqa_convert.training.precision import narrow
+from gqa_convert.training.task import Task, launched
 
 # Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
 # output sums one such move for each input, so the share is this number over the width.
@@ -35,8 +36,6 @@ _MOST_WINDOWS_PER_STEP = 128
 _TOKENS_PER_CHECK = 40_000
 _MOST_CHECKS = 20
 _SAVE_SECONDS = 600
-COPY_SLACK = 0.03  # about two standard errors of the copy probe
-NEEDLE_SLACK = 0.4  # the same for its handful of needles
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "no"}
 
 
@@ -54,18 +53,21 @@ class _Run:
         student = open_model(open_source(task.student)).fetched()
         teacher = open_model(open_source(task.teacher)).fetched() if task.teacher else None
         device = pick_device(settings.device)
+        if launched() and device.type == "cuda":
+            device = PartialState().device
+        self.pair = pair = load_pair(student, teacher, settings.train, device, task.weight_share)
+        dtype, text = pair.student.dtype, task.suite.items[0].batch.tokens
+        if dtype == torch.float32 and has_fast_bf16(device) and narrow(pair, text):
+            dtype = torch.bfloat16
         # accelerate keeps one precision per process, and an earlier run may have set another.
         AcceleratorState._reset_state()
         self.accelerator = accelerator = Accelerator(
             cpu=device.type == "cpu",
-            mixed_precision=_PRECISIONS[compute_dtype(student.checkpoint.dtype, device)],
+            mixed_precision=_PRECISIONS[dtype],
             device_placement=False,
             log_with=settings.tracker,
             project_dir=task.logs if settings.tracker else None,
         )
-        if accelerator.num_processes > 1 and device.type == "cuda":
-            device = accelerator.device
-        self.pair = pair = load_pair(student, teacher, settings.train, device, task.weight_share)
         self.rates = [
             settings.learning_rate or _rate(weight, student.layout.hidden)
             for weight in pair.trained.values()
@@ -93,6 +95,7 @@ class _Run:
         if self.fresh:
             self.check()
         checks = min(max(total // _TOKENS_PER_CHECK, 2), _MOST_CHECKS)
+        checks = min(checks, max(total // self.task.suite.tokens, 1))
         between, saved = math.ceil(self.steps / checks), time.monotonic()
         with progress.task("Uptraining", total, position.tokens) as advance:
             while position.step < self.steps and position.stopped is None:
@@ -155,22 +158,18 @@ class _Run:
         position = self.position
         if self.accelerator.is_main_process:
             quality = self.measure()
-            value = math.log(quality.perplexity) if quality.kl is None else quality.kl
-            copy, needles = quality.copy_accuracy, quality.needle_accuracy or 0.0
-            retrieves = (
-                copy >= position.first_copy - COPY_SLACK
-                and needles >= position.first_needles - NEEDLE_SLACK
-            )
+            standing = selection.standing(quality)
             if not position.step:
-                position.first_score = position.best_score = value
-                position.first_copy, position.first_needles = copy, needles
-            elif not value <= 2 * position.first_score + 1:
+                position.first, position.best_score = standing, standing.score
+            elif selection.has_diverged(standing, position.first):
                 position.stopped = "it diverged"
-            elif value < position.best_score and retrieves:
-                position.best_step, position.best_score = position.step, value
+            elif standing.score < position.best_score and selection.holds_up(
+                standing, position.first, len(quality.needles)
+            ):
+                position.best_step, position.best_score = position.step, standing.score
                 state.save_best(self.task.folder, position.step, self.pair)
-            figures = {"kl": quality.kl, "perplexity": quality.perplexity, "copy_accuracy": copy}
-            figures["needle_accuracy"] = quality.needle_accuracy
+            names = ("kl", "perplexity", "long_perplexity", "copy_accuracy", "needle_accuracy")
+            figures = {name: getattr(quality, name) for name in names}
             self.log({f"held_out_{name}": one for name, one in figures.items() if one is not None})
         position.stopped = broadcast_object_list([position.stopped])[0]
 

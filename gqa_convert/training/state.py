@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from gqa_convert.checkpoint.header import read_header
 from gqa_convert.checkpoint.tensors import held
 from gqa_convert.checkpoint.writer import write_files
 from gqa_convert.training.pair import Pair
+from gqa_convert.training.selection import Standing
 
 LOG = "training_log.jsonl"
 _STATE = "state.safetensors"
@@ -26,9 +27,7 @@ class Position:
     windows_per_step: int
     step: int = 0
     tokens: int = 0
-    first_score: float = 0.0
-    first_copy: float = 0.0
-    first_needles: float = 0.0
+    first: Standing = field(default_factory=Standing)
     best_step: int = 0
     best_score: float = 0.0
     stopped: str | None = None
@@ -76,7 +75,8 @@ def load_state(folder: Path, pair: Pair, optimizer: torch.optim.Optimizer) -> Po
     if not (folder / _STATE).exists():
         return None
     entries = read_header(folder / _STATE)
-    position = Position(**json.loads(bytes(entries.pop(_POSITION).load().tolist())))
+    values = json.loads(bytes(entries.pop(_POSITION).load().tolist()))
+    position = Position(**values | {"first": Standing(**values["first"])})
     for key, entry in entries.items():
         kind, _, name = key.partition("/")
         weight = pair.trained[name]

@@ -31,8 +31,9 @@ def together(command: Callable[[], R], device: str) -> R:
         broadcast_object_list([outcome])
     else:
         while isinstance(outcome := broadcast_object_list([None])[0], Task):
-            with listening(Listener()):
-                train(outcome)
+            if outcome.is_seen_by_all():
+                with listening(Listener()):
+                    train(outcome)
     state.wait_for_everyone()
     if isinstance(outcome, Exception):
         raise outcome
