@@ -126,9 +126,9 @@ def push(settings: recipe.Push) -> results.Publication:
 @_command("run", recipe.Run)
 def run(settings: recipe.Run) -> results.Output:
     """Convert, uptrain, gate and push from one file."""
-    from gqa_convert.pipeline import recipes
+    from gqa_convert.pipeline import replay
 
-    return recipes.run(settings)
+    return replay.run(settings)
 
 
 @_command("families", recipe.Settings)

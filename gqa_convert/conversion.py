@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gqa_convert import plan
 from gqa_convert.checkpoint.cache import remember_path
-from gqa_convert.checkpoint.manifest import Manifest, Step, licence_of, manifest_of, origin_of
+from gqa_convert.checkpoint.manifest import Manifest, Step
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.checkpoint.work import Work
 from gqa_convert.families.fusion import put_together, taken_apart
@@ -73,24 +73,15 @@ def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
 
 def save(
     model: Model, merged: Merged, step: Step, work: Work, name: str, max_shard_size: int
-) -> None:
+) -> Manifest:
     """Write a complete output as `name` in the work folder."""
     source = model.source
     if not source.store.repo:
         remember_path(source.identity, source.store.folder)
-    earlier = manifest_of(source)
-    target = model.layout.with_kv_heads(merged.kv_heads)
+    manifest = replace(
+        plan.manifest_for(model, merged.kv_heads), steps=[step], head_groups=merged.groups
+    )
     with work.staging(name) as folder:
         model.save(merged.checkpoint, folder, max_shard_size)
-        Manifest(
-            source=origin_of(source),
-            licence=earlier.licence if earlier else licence_of(source),
-            source_kv_heads=model.layout.kv_heads,
-            kv_heads=merged.kv_heads,
-            cache_bytes_per_token=target.cache_bytes_per_token(
-                plan.element_bytes(model.checkpoint)
-            ),
-            steps=[step],
-            inherited_data=sorted(earlier.learned_from) if earlier else [],
-            head_groups=merged.groups,
-        ).write(folder)
+        manifest.write(folder)
+    return manifest

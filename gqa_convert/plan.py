@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from math import prod
 from random import Random
+from typing import TYPE_CHECKING
 
+from gqa_convert.checkpoint.manifest import Manifest, begin_manifest
 from gqa_convert.checkpoint.tensors import DTYPES, Checkpoint
 from gqa_convert.errors import RefusedError
 from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model
 from gqa_convert.recipe import CONTEXT_CAP, SEQ_LEN, Effort, Merging
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,12 @@ def element_bytes(checkpoint: Checkpoint) -> int:
     return DTYPES[checkpoint.dtype][1]
 
 
+def manifest_for(model: Model, kv_heads: int) -> Manifest:
+    target = model.layout.with_kv_heads(kv_heads)
+    cache = target.cache_bytes_per_token(element_bytes(model.checkpoint))
+    return begin_manifest(model.source, model.layout.kv_heads, kv_heads, cache)
+
+
 def output_bytes(model: Model, target: Layout) -> int:
     size = element_bytes(model.checkpoint)
     whole = model.whole(model.checkpoint).nbytes or model.parameters * size
@@ -125,10 +136,21 @@ def streaming_bytes(model: Model) -> int:
     return _LIBRARY_BYTES + 4 * attention_parameters(model.layout)
 
 
-def blockwise_bytes(model: Model, itemsize: int, context: int, fitting: bool) -> int:
+def pass_bytes(model: Model, tokens: int, device: "torch.device") -> int:
+    """Peak activations of one window in one block, without gradients."""
+    from gqa_convert.runner.hardware import attention_matrix_bytes, compute_dtype
+
+    itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
+    rows = 24 * tokens * model.layout.hidden * itemsize
+    return rows + attention_matrix_bytes(model, tokens, device)
+
+
+def blockwise_bytes(model: Model, device: "torch.device", context: int, fitting: bool) -> int:
     """Peak memory of a job that holds one block, or two models' outer weights."""
-    layout = model.layout
+    from gqa_convert.runner.hardware import compute_dtype
+
+    layout, itemsize = model.layout, compute_dtype(model.checkpoint.dtype, device).itemsize
     block = model.parameters // layout.layers * itemsize
-    running = block + 24 * context * layout.hidden * itemsize
+    running = block + pass_bytes(model, context, device)
     solving = block + 56 * attention_parameters(layout) if fitting else 0
     return _LIBRARY_BYTES + max(running, solving, 4 * model.vocabulary * layout.hidden * itemsize)

@@ -6,9 +6,10 @@ dataclasses because `--help` and `inspect` have no time to import a validation l
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -53,27 +54,54 @@ _OUT = _about("The folder to create.")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks choices and ranges, so that flags, recipes and Python calls are refused alike."""
+    """Checks types, choices and ranges, alike for flags, recipes and Python calls."""
 
     def __post_init__(self) -> None:
         for item in fields(self):
             value = getattr(self, item.name)
             if get_origin(item.type) is Sequence:
-                single = isinstance(value, str | Path | int)
-                value = (value,) if single else tuple(value)
-                object.__setattr__(self, item.name, value)
-            if get_origin(item.type) is Literal and value not in get_args(item.type):
-                choices = ", ".join(get_args(item.type))
-                raise RefusedError(f"{flag(item.name)} cannot be {value!r}.", f"Use {choices}.")
-            low, high = item.metadata["low"], item.metadata["high"]
-            for one in value if isinstance(value, tuple) else [value]:
-                if one == "":
-                    raise RefusedError(f"{item.name} is empty.", "Give it a value.")
-                if low is not None and one is not None and not low <= one <= high:
-                    limit = f"from {low:,} to {high:,}" if high < math.inf else f"of {low} or more"
-                    raise RefusedError(
-                        f"{flag(item.name)} cannot be {one}.", f"Give a value {limit}."
-                    )
+                value = tuple(_checked(item, one) for one in _listed(item, value))
+            elif value is not None or item.default is not None:
+                value = _checked(item, value)
+            object.__setattr__(self, item.name, value)
+
+
+def _listed(item: Field[Any], value: Any) -> list[Any]:
+    if value is None:
+        return []
+    values = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    if not is_count(item):
+        return list(values)
+    return [part.strip() for one in values for part in str(one).split(",")]
+
+
+def _checked(item: Field[Any], value: Any) -> Any:
+    name, kinds = flag(item.name) if item.kw_only else item.name.upper(), get_args(item.type)
+    if is_count(item):
+        try:
+            value = parse_count(value)
+        except ValueError as error:
+            raise RefusedError(f"{name}: {error}.", "Correct it.") from None
+    elif get_origin(item.type) is Literal:
+        if value not in kinds:
+            raise RefusedError(f"{name} cannot be {value!r}.", f"Use {', '.join(kinds)}.")
+    elif item.type is bool:
+        # Any other value would count by its truth, and "false" would make a repo public.
+        if not isinstance(value, bool):
+            raise RefusedError(f"{name} cannot be {value!r}.", "Use True or False.")
+    elif float in kinds:
+        if not isinstance(value, Real):
+            raise RefusedError(f"{name} cannot be {value!r}.", "Give a number.")
+        value = float(value)
+    elif not isinstance(value, str | Path):
+        raise RefusedError(f"{name} cannot be {value!r}.", "Give a string.")
+    elif value == "":
+        raise RefusedError(f"{name} is empty.", "Give it a value.")
+    low, high = item.metadata["low"], item.metadata["high"]
+    if low is not None and not low <= value <= high:
+        limit = f"from {low:,} to {high:,}" if high < math.inf else f"of {low} or more"
+        raise RefusedError(f"{name} cannot be {value}.", f"Give a value {limit}.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,45 +10,32 @@ from pathlib import Path
 
 from harness import PYTHIA, baseline, cli, quality, report
 
+PLAIN_STEPS = 48
+PLAIN_RATE = 1e-5
+
 wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
 parts = sys.argv[3:] or ["quality", "paper", "plain", "plot"]
 test, valid, fitted = wiki / "wiki.test.raw", wiki / "wiki.valid.raw", scratch / "pythia-6"
 FLAGS = ("--data", valid, "--overwrite", "--restart")
 
 
-def test_perplexity(model):
-    return cli("eval", model, "--data", test, "--windows", 8, "--seq-len", 512).result["perplexity"]
+def test_perplexity(name):
+    words = ("--data", test, "--windows", 8, "--seq-len", 512)
+    return cli("eval", scratch / name, *words).result["perplexity"]
+
+
+def convert(name, words):
+    words = f"--kv-heads 6 --context 512 --max-kl 99 {words}".split()
+    return cli("convert", PYTHIA, scratch / name, *words, *FLAGS).result["quality"]["perplexity"]
 
 
 def paper(tokens, rate):
-    words = (
-        "--kv-heads",
-        6,
-        "--method",
-        "mean",
-        "--loss",
-        "lm",
-        "--train",
-        "all",
-        "--context",
-        512,
-        "--effort",
-        "quick",
-    )
-    run = cli(
-        "convert",
-        PYTHIA,
-        scratch / "paper",
-        *words,
-        "--uptrain-tokens",
-        tokens,
-        "--learning-rate",
-        rate,
-        "--max-kl",
-        99,
-        *FLAGS,
-    )
-    return run.result["quality"]["perplexity"]
+    recipe = "--method mean --loss lm --train all"
+    return convert("paper", f"{recipe} --uptrain-tokens {tokens} --learning-rate {rate}")
+
+
+def manifest(name):
+    return json.loads((scratch / name / "gqa_convert.json").read_text())
 
 
 def curve(name):
@@ -61,44 +48,41 @@ if "quality" in parts:
     report("200k tokens", f"{run}, {run.result['training']}")
     report("its quality", quality(scratch / "uptrained", test, scratch), "wiki 41, copy 0.88")
 if "paper" in parts:
-    trials = {rate: paper("12k", rate) for rate in (3e-5, 1e-4, 3e-4)}
-    report("the paper's recipe, held-out perplexity after 12k tokens by rate", trials)
+    trials = {rate: paper("24k", rate) for rate in (3e-5, 1e-4, 3e-4)}
+    report("the paper's recipe, held-out perplexity after 24k tokens by rate", trials)
     paper("200k", min(trials, key=trials.get))
-    report("the paper's recipe, 200k tokens", test_perplexity(scratch / "paper"))
-    cli(
-        "convert",
-        PYTHIA,
-        scratch / "tenth",
-        "--kv-heads",
-        6,
-        "--calibration-tokens",
-        "8k",
-        "--context",
-        512,
-        *FLAGS,
-    )
-    report("fit alone, 8k tokens", test_perplexity(scratch / "tenth"), "the same with 20k")
+    report("the paper's recipe, 200k tokens", test_perplexity("paper"))
+    convert("tenth", "--calibration-tokens 8k")
+    report("fit alone, 8k tokens", test_perplexity("tenth"), "the same with 20k")
 if "plain" in parts:
-    plain = baseline("distill", fitted, PYTHIA, valid, 48, 2e-5)
-    report("plain loop, 24k tokens", f"{plain}, held-out KL {plain.result['kl']:.4f}")
-    ours = cli("uptrain", fitted, scratch / "short", "--tokens", 48 * 512, "--context", 512, *FLAGS)
-    report(
-        "uptrain, 24k tokens",
-        f"{ours}, held-out KL {ours.result['training']['held_out_after']:.4f}",
-        "half the memory, and half the time to that KL",
-    )
+    plain = baseline("distill", fitted, PYTHIA, valid, PLAIN_STEPS, PLAIN_RATE)
+    report(f"plain loop, {PLAIN_STEPS} windows", f"{plain}, held-out KL {plain.result['kl']:.4f}")
+    for steps in (PLAIN_STEPS, PLAIN_STEPS * 3 // 2, PLAIN_STEPS * 2):
+        words = ("--tokens", steps * 512, "--context", 512)
+        ours = cli("uptrain", fitted, scratch / "short", *words, *FLAGS)
+        report(
+            f"uptrain, {steps} windows", f"{ours}, held-out KL {ours.result['quality']['kl']:.4f}"
+        )
+        if ours.result["quality"]["kl"] <= plain.result["kl"]:
+            shares = ours.seconds / plain.seconds, ours.mebibytes / plain.mebibytes
+            report("share of its time and memory", "{:.2f}, {:.2f}".format(*shares), "0.5, 0.5")
+            break
 if "plot" in parts:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6.5, 3.6), layout="constrained")
     axes = figure.subplots()
-    calibrated = json.loads((fitted / "gqa_convert.json").read_text())["steps"][0]["tokens_learned"]
-    for name, label, before in (
-        ("paper", "mean, then --loss lm --train all", 0),
-        ("uptrained", "fit, then uptrain", calibrated),
-    ):
-        tokens, values = zip(*curve(name), strict=True)
-        axes.plot([(before + one) / 1000 for one in tokens], values, "o-", label=label)
+    calibrated, tenth = manifest("pythia-6")["steps"][0]["tokens_learned"], manifest("tenth")
+    lines = {
+        "mean, then --loss lm --train all": curve("paper"),
+        "fit on samples, then uptrain": [
+            (calibrated + n, value) for n, value in curve("uptrained")
+        ],
+        "fit alone": [(tenth["steps"][0]["tokens_learned"], tenth["quality"]["perplexity"])],
+    }
+    for label, points in lines.items():
+        axes.plot([n / 1000 for n, _ in points], [value for _, value in points], "o-", label=label)
+    axes.axhline(tenth["quality"]["reference_perplexity"], color="grey", ls="--", label="source")
     axes.set(
         xlabel="Thousands of tokens, calibration counted",
         ylabel="Held-out perplexity",

@@ -30,6 +30,12 @@ def commit_of(files):
     ).hexdigest()
 
 
+def oid_of(path, content):
+    if path.endswith("tensors"):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+
+
 class LoopbackHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -143,6 +149,7 @@ class Handler(BaseHTTPRequestHandler):
                     "path": p,
                     "uploadMode": "lfs" if p.endswith("tensors") else "regular",
                     "shouldIgnore": False,
+                    "oid": oid_of(p, files[p]) if p in files else None,
                 }
                 for p in asked
             ]

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tiny import cli, edit_json, load, read_json, same_weights, save_tiny, tensors
 
@@ -201,6 +203,7 @@ REFUSALS = {
         f, lambda w: {n: t for n, t in w.items() if "1.mlp.up" not in n}
     ),
     "does not generate text": _config(architectures=["LlamaForSequenceClassification"]),
+    "its own class X": _config(auto_map={"AutoModelForCausalLM": "own.X"}),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "does not exist": shutil.rmtree,
 }
@@ -246,6 +249,31 @@ def test_a_nan_is_reported_not_spread(method, source, text, out):
     result = cli("verify", source)
     assert result.exit_code == 1
     assert K + "weight" in result.stderr
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_nan_anywhere_is_named_by_jobs_and_collapses_in_eval(layer, source, text, out):
+    name = f"model.layers.{layer}.mlp.down_proj.weight"
+    resave(source, lambda w: w | {name: w[name].fill_diagonal_(torch.nan)})
+    for words in (("convert", "--kv-heads", 2), ("uptrain", "--tokens", 999, "--loss", "lm")):
+        result = cli(*words, source, out, "--data", text, "--restart")
+        assert (result.exit_code, f"{name} is not finite" in result.stderr) == (2, True)
+    assert "Verdict: collapsed" in cli("eval", source, "--data", text).stdout
+
+
+@given(
+    index=st.dictionaries(
+        st.sampled_from([K + "weight", "x"]),
+        st.sampled_from(["a.safetensors", "config.json", "..", "", "/etc/hosts", 1, None, [], {}]),
+    )
+    | st.lists(st.integers())
+)
+def test_any_index_is_read_or_refused(index, llama, tmp_path_factory):
+    folder = shutil.copytree(llama, tmp_path_factory.mktemp("index") / "source")
+    (folder / WEIGHTS).rename(folder / "a.safetensors")
+    (folder / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": index}))
+    result = cli("convert", folder, folder.with_name("out"), "--kv-heads", 2, "--method", "mean")
+    assert result.exit_code == (0 if index == {K + "weight": "a.safetensors"} else 2), result.output
 
 
 def test_inspect_gives_the_known_cache_sizes(tmp_path):
@@ -295,7 +323,7 @@ def test_a_config_cannot_name_code_to_run(source, text):
     edit_json(
         source / "config.json",
         _attn_implementation="some/kernel",
-        auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"},
+        auto_map={"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.LlamaForCausalLM"},
     )
     (source / "own.py").write_text("raise SystemExit('the checkpoint ran')")
     assert gqa_convert.verify(source).ok

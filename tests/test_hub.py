@@ -9,6 +9,9 @@ import pytest
 import yaml
 from tiny import edit_json, process, same_weights
 
+import gqa_convert
+from gqa_convert.checkpoint.manifest import read_manifest
+from gqa_convert.hub.card import model_card
 from gqa_convert.report.blocks import Table, markdown
 
 REPO = "me/model"
@@ -17,6 +20,9 @@ OLD = {
     "pytorch_model.bin": b"x",
     "chat_template.jinja": b"x",
     "NOTES.md": b"mine",
+    "LICENSE": b"mine",
+    "lora/adapter_model.safetensors": b"mine",
+    "training_args.bin": b"mine",
 }
 
 
@@ -91,7 +97,8 @@ def test_a_push_is_private_and_holds_only_the_model(hub, fitted, out, tmp_path):
     shutil.copytree(fitted, out)
     for name in ("training_log.jsonl", ".env", "secret.txt"):
         (out / name).write_text("private")
-    edit_json(out / "tokenizer_config.json", name_or_path=str(tmp_path))
+    edit_json(out / "tokenizer_config.json", name_or_path="a", token="hf_loopback")
+    edit_json(out / "config.json", output_dir=str(tmp_path), note="hf_loopback" + "x" * 30)
     assert process("push", out, REPO, "--dry-run", env=hub.env).returncode == 0
     assert not hub.repos
     result = process("push", out, REPO, env=hub.env)
@@ -118,6 +125,7 @@ def test_a_push_is_private_and_holds_only_the_model(hub, fitted, out, tmp_path):
     [
         ({"files": {}, "private": False}, [], "Add --public"),
         ({"files": OLD}, [], "Add --overwrite"),
+        ({"files": {"README.md": b"---\nlicense: mit\n---\nMy words"}}, [], "has a model card"),
         ({"files": OLD, "private": False}, ["--public"], "Add --overwrite"),
     ],
 )
@@ -134,8 +142,58 @@ def test_existing_repos_are_protected(existing, flags, why, hub, fitted):
 def test_overwriting_removes_stale_files_in_one_commit(flags, branch, hub, fitted):
     hub.add(REPO, OLD)
     assert process("push", fitted, REPO, "--overwrite", *flags, env=hub.env).returncode == 0
-    assert hub.files(REPO, branch).keys() == {*files_of(fitted), "README.md", "NOTES.md"}
+    assert hub.files(REPO, branch).keys() == {
+        *files_of(fitted),
+        "README.md",
+        *(name for name, raw in OLD.items() if raw == b"mine"),
+    }
     assert (hub.commits, hub.files(REPO) == OLD) == (1, branch != "main")
+
+
+def test_a_job_that_overwrites_out_replaces_only_its_own_kind_of_repo(hub, llama, out):
+    hub.add(REPO, OLD)
+    words = ("convert", llama, out, "--method", "mean", "--allow-poor", "--overwrite", "--push")
+    result = process(*words, REPO, "--kv-heads", 2, env=hub.env)
+    assert (result.returncode, "push --overwrite" in result.stderr, hub.commits) == (2, True, 0)
+    hub.add("me/new", {"README.md": b"---\nlicense: mit\n---\n"})
+    for count in (2, 1):
+        assert process(*words, "me/new", "--kv-heads", count, env=hub.env).returncode == 0
+        assert json.loads(hub.files("me/new")["config.json"])["num_key_value_heads"] == count
+
+
+def test_a_second_push_sends_what_changed_and_keeps_an_edited_card(hub, fitted, out):
+    shutil.copytree(fitted, out)
+    assert process("push", out, REPO, env=hub.env).returncode == 0
+    hub.files(REPO)["README.md"] = b"edited"
+    (out / "chat_template.jinja").write_bytes(b"new")
+    assert process("push", out, REPO, env=hub.env).returncode == 0
+    assert (
+        hub.files(REPO).items() >= {"README.md": b"edited", "chat_template.jinja": b"new"}.items()
+    )
+
+
+def test_a_hub_source_is_protected_and_credited_across_conversions(hub, llama, out, tmp_path):
+    terms = {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"terms"}
+    hub.add("me/source", files_of(llama) | terms)
+    code = "import huggingface_hub as h; h.snapshot_download('me/source', ignore_patterns='[LR]*')"
+    subprocess.run([sys.executable, "-c", code], env=hub.env, check=True)
+    offline, mean = hub.env | {"HF_HUB_OFFLINE": "1"}, ("--method", "mean", "--kv-heads")
+    assert process("convert", "me/source", out, *mean, 2, env=offline).returncode == 0
+    assert process("push", out, REPO, "--allow-poor", env=hub.env).returncode == 0
+    assert hub.files(REPO)["LICENSE"] == b"terms"
+    assert b"license: mit" in hub.files(REPO)["README.md"]
+
+    gqa_convert.convert(out, tmp_path / "again", kv_heads=1, method="mean")
+    result = process("push", tmp_path / "again", "me/source", "--overwrite", env=hub.env)
+    assert "is the source" in result.stderr
+
+
+def test_a_card_claims_nothing_about_a_source_that_was_not_the_reference(pooled, text, out):
+    result = gqa_convert.uptrain(pooled, out, tokens=999, teacher=pooled, data=[text])
+    card = model_card(read_manifest(out / "gqa_convert.json"), REPO, "AutoModel", False)
+    assert result.quality.verdict == "close"
+    assert "not measured against its source" in card
+    assert "The reference is pooled." in card
 
 
 def test_poor_models_need_a_flag(hub, llama, pooled, fitted, out, tmp_path):
@@ -196,6 +254,8 @@ def test_a_forbidden_push_keeps_the_local_model(hub, llama, pooled, out):
         True,
     )
     assert same_weights(out, pooled)
+    again = pool_and_push(llama, out, hub.env)
+    assert (again.returncode, "already finished" in again.stderr, hub.commits) == (0, True, 1)
 
 
 def test_a_recipe_goes_from_the_hub_through_its_gates_to_the_hub(hub, llama, text, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_work import Interrupter
-from tiny import cli, read_json, same_weights
+from tiny import cli, edit_json, read_json, same_weights
 
 import gqa_convert
 from gqa_convert import RefusedError
@@ -117,6 +118,7 @@ def test_a_recipe_as_people_save_it_has_the_flags_names_and_defaults(tmp_path):
         (RECIPE + "max_ppl: 2", "Did you mean max_ppl_ratio"),
         (RECIPE + "kv-heads: 1", "sets kv_heads twice"),
         (RECIPE + "gates:\n  max_kl: 1", "Line 5 .* flat"),
+        (RECIPE + "max_kl:", "max_kl in .* has no value"),
         (RECIPE + "method: best", "method in .* is wrong"),
         (RECIPE + "seed: -1", "seed in .* is wrong"),
         (RECIPE + "data: [", "not valid YAML at line"),
@@ -168,3 +170,33 @@ def test_a_manifest_reproduces_a_chain_of_steps(pooled, text, out, tmp_path):
     gqa_convert.run(out / "gqa_convert.json", out=tmp_path / "again")
     assert same_weights(tmp_path / "again", out)
     assert not same_weights(out, pooled)
+
+
+def test_a_manifest_cannot_push_and_needs_its_own_source(llama, out, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    edit_json(source / "config.json", rms_norm_eps=0.01)
+    gqa_convert.convert(source, out, kv_heads=2, method="mean")
+    manifest, again = out / "gqa_convert.json", tmp_path / "again"
+    with pytest.raises(RefusedError, match="would change"):
+        gqa_convert.run(manifest, out=again, report=source / "README.md")
+    edit_json(source / "config.json", rms_norm_eps=0.1)
+    with pytest.raises(RefusedError, match="has moved or changed"):
+        gqa_convert.run(manifest, out=again)
+    [step] = read_json(manifest)["steps"]
+    edit_json(manifest, steps=[step | {"settings": step["settings"] | {"push": "me/model"}}])
+    with pytest.raises(RefusedError, match="sets push"):
+        gqa_convert.run(manifest, out=again, model=llama)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"public": "false"}, {"max_kl": "0.1"}, {"kv_heads": None}, {"device": 0}, {"seed": 0.5}],
+)
+def test_python_arguments_of_the_wrong_type_are_refused(wrong):
+    with pytest.raises(RefusedError, match=next(iter(wrong)).replace("_", "-")):
+        Convert("a", "b", **{"kv_heads": 2} | wrong)
+
+
+def test_python_counts_may_be_written_as_flags_are():
+    settings = Convert("a", "b", kv_heads=2.0, uptrain_tokens="2k", max_shard_size=2e9, data=None)
+    assert settings == Convert("a", "b", kv_heads=2, uptrain_tokens=2000, max_shard_size=2 * 10**9)

@@ -149,10 +149,12 @@ def test_heads_and_bodies_are_apart_and_corpora_share_equally(tokens, tmp_path):
         supply.check(100, 9000, 100)
 
 
-def test_eval_never_scores_text_that_was_learned_from(llama, fitted, text):
+def test_eval_never_scores_text_that_was_learned_from(llama, fitted, text, tmp_path):
     assert gqa_convert.evaluate(llama, data=[text], windows=150).windows == 150
-    with pytest.raises(RefusedError, match="held-out tokens"):
-        gqa_convert.evaluate(fitted, data=[text], windows=150)
+    (grown := tmp_path / "grown.txt").write_text(text.read_text() + "more")
+    for corpus in (text, grown):
+        with pytest.raises(RefusedError, match="held-out tokens"):
+            gqa_convert.evaluate(fitted, data=[corpus], windows=150)
 
 
 def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_path):

@@ -79,8 +79,7 @@ def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path,
     pair, batch = pair_of(out, source, "attention"), Batch(some_tokens(2, 50))
     exact = Objective(pair, True, 999)(batch, 1)[1].item()
     assert narrow(pair, batch.tokens) == survives
-    with torch.autocast("cpu", torch.bfloat16, enabled=survives):
-        assert Objective(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
+    assert Objective(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
     ours, theirs = (next(one.blocks[0].mlp.parameters()) for one in (pair.student, pair.teacher))
     assert ours.data_ptr() == theirs.data_ptr()
     assert ours.dtype == (torch.bfloat16 if survives else torch.float32)
@@ -95,7 +94,7 @@ def test_a_lower_kl_does_not_excuse_another_loss(loss):
 
 
 def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path, out):
-    source = save_tiny(tmp_path / "source", "llama", torch.bfloat16)
+    source = save_tiny(tmp_path / "source", "llama", torch.bfloat16, rms_norm_eps=2e-6)
     gqa_convert.convert(source, tmp_path / "mean", kv_heads=2, method="mean")
     result = gqa_convert.uptrain(tmp_path / "mean", out, tokens=4000)
     assert result.training.held_out_after < 0.9 * result.training.held_out_before
@@ -139,10 +138,10 @@ def test_lm_needs_no_teacher_and_short_text_is_repeated(llama, text, out, tmp_pa
     assert f"used {training['data_repeats']:.1f} times" in result.stderr
 
 
-def test_a_diverging_run_returns_its_input(pooled, text, out):
-    result = gqa_convert.uptrain(pooled, out, tokens=4000, data=[text], learning_rate=10)
+def test_a_diverging_run_returns_its_input(fitted, text, out):
+    result = gqa_convert.uptrain(fitted, out, tokens=4000, data=[text], learning_rate=10)
     assert result.training.best_step == 0
-    assert same_weights(out, pooled)
+    assert same_weights(out, fitted)
 
 
 def test_a_nan_stops_the_run_with_the_best_state(pooled, text, out, monkeypatch):

@@ -49,6 +49,9 @@ def test_an_existing_out_needs_overwrite_and_must_be_ours(llama, pooled, out):
     shutil.copytree(pooled, out, dirs_exist_ok=True)
     with pytest.raises(RefusedError, match="--overwrite"):
         gqa_convert.convert(llama, out, **MEAN)
+    with pytest.raises(RefusedError, match=r"also holds thesis\.txt"):
+        gqa_convert.convert(llama, out, overwrite=True, **MEAN)
+    (out / "thesis.txt").unlink()
     gqa_convert.convert(llama, out, kv_heads=1, method="mean", overwrite=True)
     assert read_json(out / "config.json")["num_key_value_heads"] == 1
 
@@ -83,6 +86,16 @@ def test_a_strangers_work_folder_is_left_alone(finished, llama, out, tmp_path):
     with pytest.raises(RefusedError, match="not this program's"):
         gqa_convert.convert(llama, out, restart=not finished, **MEAN)
     assert contents(tmp_path / "out.work") == {"notes": b"mine"}
+
+
+def test_an_empty_out_is_used_but_not_the_current_folder_or_a_file(llama, out, monkeypatch):
+    out.mkdir()
+    with monkeypatch.context() as patch, pytest.raises(RefusedError, match="current folder"):
+        patch.chdir(out)
+        gqa_convert.convert(llama, ".", **MEAN)
+    gqa_convert.convert(llama, out, **MEAN)
+    with pytest.raises(RefusedError, match="not a folder that you can write"):
+        gqa_convert.convert(llama, out / "config.json" / "x", dry_run=True, **MEAN)
 
 
 def test_a_second_run_on_the_same_out_is_refused(llama, out, tmp_path):
@@ -140,15 +153,17 @@ def test_a_kill_at_any_rename_or_removal_loses_nothing(llama, pooled, fitted, te
         assert [path.name for path in folder.iterdir()] == ["out"]
 
 
-def test_fit_continues_from_its_last_block(llama, fitted, text, out):
+def test_fit_continues_from_its_last_block(llama, fitted, text, out, tmp_path):
     options = {"kv_heads": 2, "data": [text], "calibration_tokens": 4096}
     with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.75)):
         gqa_convert.convert(llama, out, **options)
     assert not out.exists()
     with pytest.raises(RefusedError, match="differs in --effort, --seed"):
-        gqa_convert.convert(llama, out, seed=1, effort="quick", **options)
+        gqa_convert.convert(llama, out, seed=1, effort="quick", dry_run=True, **options)
+    # A restarted machine has a fresh copy of the source.
+    copy = shutil.copytree(llama, tmp_path / "copy", copy_function=shutil.copyfile)
     with gqa_convert.listening(listener := Interrupter("", 0)):
-        gqa_convert.convert(llama, out, **options)
+        gqa_convert.convert(copy, out, **options)
     assert listener.notes == ["Continuing after block 1 of 2."]
     assert same_weights(out, fitted)
 

@@ -12,15 +12,23 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GQA_CONVERT_CACHE") or Path(base) / "gqa-convert")
 
 
+def remember(kind: str, key: str, value: str) -> None:
+    with suppress(OSError), atomically(cache_folder() / kind / key) as scratch:
+        scratch.write_bytes(os.fsencode(value))
+
+
+def recall(kind: str, key: str) -> str | None:
+    note = cache_folder() / kind / key
+    return os.fsdecode(note.read_bytes()) if key.isalnum() and note.is_file() else None
+
+
 def remember_path(identity: str, path: Path) -> None:
     """A manifest may hold no local path, so this machine keeps its own note of them."""
-    with suppress(OSError), atomically(cache_folder() / "paths" / identity) as scratch:
-        scratch.write_bytes(os.fsencode(path.resolve()))
+    known = dict.fromkeys([path.resolve(), *recall_paths(identity)])
+    remember("paths", identity, "\0".join(map(str, known)))
 
 
-def recall_path(identity: str) -> Path | None:
-    note = cache_folder() / "paths" / identity
-    if not (identity.isalnum() and note.is_file()):
-        return None
-    path = Path(os.fsdecode(note.read_bytes()))
-    return path if path.exists() else None
+def recall_paths(identity: str) -> list[Path]:
+    """Every place where it was seen that still exists, the latest first."""
+    noted = (recall("paths", identity) or "").split("\0")
+    return [Path(one) for one in noted if one and Path(one).exists()]

@@ -24,6 +24,7 @@ _PATTERNS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
+    "tokenization_*.py",  # copied for the tokenizer that names it, and never run
     "chat_template.jinja",
     "chat_template.json",
     f"{TEMPLATE_FOLDER}/*.jinja",
@@ -38,17 +39,22 @@ def companion_names(names: Iterable[str]) -> list[str]:
     def wanted(name: str) -> bool:
         if "/" in name.removeprefix(f"{TEMPLATE_FOLDER}/") or name.startswith("."):
             return False
-        legal = Path(name).suffix.lower() in _LEGAL_SUFFIXES or name.startswith("LICENSE")
-        return _matches(name, _PATTERNS) or (legal and _matches(name.lower(), _LEGAL))
+        return matches(name, _PATTERNS) or is_legal(name)
 
     return sorted(filter(wanted, names))
 
 
+def is_legal(name: str) -> bool:
+    """Whether this is a licence, a notice or a use policy."""
+    document = Path(name).suffix.lower() in _LEGAL_SUFFIXES or name.startswith("LICENSE")
+    return document and "/" not in name and matches(name.lower(), _LEGAL)
+
+
 def has_tokenizer(names: Iterable[str]) -> bool:
-    return any(_matches(name, _VOCABULARIES) for name in names)
+    return any(matches(name, _VOCABULARIES) for name in names)
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

@@ -48,6 +48,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def require_creatable(path: Path) -> None:
+    parent = next(one for one in path.parents if one.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise RefusedError(f"{parent} is not a folder that you can write.", "Choose another path.")
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch name that becomes `path` once the block has succeeded."""

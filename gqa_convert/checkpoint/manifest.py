@@ -13,6 +13,7 @@ from gqa_convert.results import Quality, TrainingSummary
 
 if TYPE_CHECKING:
     from gqa_convert.checkpoint.source import Source
+    from gqa_convert.checkpoint.stores import Store
 
 MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
@@ -55,12 +56,22 @@ class Manifest:
     cache_bytes_per_token: int
     steps: list[Step]
     inherited_data: list[str]  # identities of the corpora that the source had learned from
+    earlier_sources: list[str] = field(default_factory=list)  # Hub repos behind the source
     quality: Quality | None = None
     head_groups: list[list[list[int]]]  # for each layer and new KV head, the source's KV heads
 
     @property
     def learned(self) -> bool:
         return any(step.tokens_learned for step in self.steps)
+
+    @property
+    def only_pooled(self) -> bool:
+        return self.kv_heads != self.source_kv_heads and not self.learned
+
+    @property
+    def hub_sources(self) -> list[str]:
+        origins = [self.source, *(step.teacher for step in self.steps)]
+        return [*self.earlier_sources, *(one.name for one in origins if one and one.on_hub)]
 
     @property
     def learned_from(self) -> set[str]:
@@ -71,6 +82,24 @@ class Manifest:
         write_record(folder / MANIFEST, self)
 
 
+def begin_manifest(
+    source: "Source", source_kv_heads: int, kv_heads: int, cache_bytes_per_token: int
+) -> Manifest:
+    """The manifest of something made from `source`, before its first step."""
+    earlier = manifest_of(source)
+    return Manifest(
+        source=origin_of(source),
+        licence=earlier.licence if earlier else licence_of(source.store),
+        source_kv_heads=source_kv_heads,
+        kv_heads=kv_heads,
+        cache_bytes_per_token=cache_bytes_per_token,
+        steps=[],
+        inherited_data=sorted(earlier.learned_from) if earlier else [],
+        earlier_sources=earlier.hub_sources if earlier else [],
+        head_groups=[],
+    )
+
+
 def origin_of(source: "Source") -> Origin:
     store = source.store
     return Origin(
@@ -78,13 +107,13 @@ def origin_of(source: "Source") -> Origin:
     )
 
 
-def licence_of(source: "Source") -> dict[str, str]:
+def licence_of(store: "Store") -> dict[str, str]:
     """The licence fields of the source's model card."""
-    if "README.md" not in source.store.names:
+    if "README.md" not in store.names:
         return {}
     import yaml
 
-    with source.store.file("README.md").open(encoding="utf-8-sig", errors="replace") as card:
+    with store.file("README.md").open(encoding="utf-8-sig", errors="replace") as card:
         front = re.match(r"\s*---\n(.*?)\n---", card.read(2**20), re.DOTALL)
     with suppress(yaml.YAMLError, RecursionError):
         if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):
@@ -94,9 +123,14 @@ def licence_of(source: "Source") -> dict[str, str]:
 
 def read_manifest(path: Path) -> Manifest:
     version = read_object(path).get("format_version")
+    if version is None:
+        raise RefusedError(f"{path} is not a manifest.", f"Give an output's {MANIFEST}.")
     if version != FORMAT_VERSION:
         raise RefusedError(f"{path} has the unknown format {version}.", "Upgrade gqa-convert.")
-    return read_record(path, Manifest)
+    manifest = read_record(path, Manifest)
+    if not manifest.steps or manifest.kv_heads < 1:
+        raise RefusedError(f"{path} is damaged.", "Restore it or convert again.")
+    return manifest
 
 
 def manifest_of(source: "Source") -> Manifest | None:

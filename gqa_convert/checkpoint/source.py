@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from gqa_convert.checkpoint.cache import recall, remember
 from gqa_convert.checkpoint.companions import companion_names
 from gqa_convert.checkpoint.documents import FETCH_AGAIN, digest, read_object
 from gqa_convert.checkpoint.header import require_real_file
@@ -61,9 +62,28 @@ class Source:
         """Also changes with any edit that `identity` is too coarse to see."""
         if self.store.commit:
             return self.identity
+        return digest(self.identity, [path.stat().st_mtime_ns for path in self._files])
+
+    @cached_property
+    def contents(self) -> str:
+        """As fine as `stamp`, but the same for a fresh copy. The first call reads every byte."""
+        if self.store.commit:
+            return self.identity
+        if (known := recall("hashes", stamp := self.stamp)) is None:
+            with ThreadPoolExecutor() as pool:
+                known = digest(self.config, list(pool.map(_file_hash, self._files)))
+            remember("hashes", stamp, known)
+        return known
+
+    @property
+    def _files(self) -> list[Path]:
         names = [*self.shards, *companion_names(self.store.names)]
-        paths = [self.store.folder / name for name in names]
-        return digest(self.identity, [path.stat().st_mtime_ns for path in paths if path.exists()])
+        return [path for name in names if (path := self.store.folder / name).is_file()]
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def probe(path: Path) -> str:

@@ -138,5 +138,5 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a Hub model that you can read.",
             "Check the name; for a private repo, run `hf auth login`.",
         ) from error
-    except (errors.SafetensorsParsingError, TransportError, ConnectionError) as error:
+    except (errors.SafetensorsParsingError, TransportError, ConnectionError, TimeoutError) as error:
         raise GqaError(f"Reading {repo} failed: {first_line(error)}.", "Run again.") from error

@@ -180,10 +180,15 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    """In one pass and with no copy: a NaN or an infinity shows in the extremes."""
+    return not tensor.numel() or all(map(math.isfinite, tensor.detach().aminmax()))
+
+
 def rounded(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     """`tensor` in its stored type. A NaN or an overflow is reported instead of saved."""
     result = tensor.detach().to("cpu", torch_dtype(dtype)).contiguous()
-    if dtype in FLOATS and result.numel() and not all(map(math.isfinite, result.aminmax())):
+    if dtype in FLOATS and not is_finite(result):
         raise GqaError(
             f"The new {name} is not finite in {DTYPES[dtype][0]}.",
             "Check the source's weights with `gqa-convert verify`.",

@@ -11,8 +11,7 @@ import typer
 
 import gqa_convert
 from gqa_convert.api import COMMANDS, Command
-from gqa_convert.errors import RefusedError
-from gqa_convert.recipe import flag, is_count, parse_count
+from gqa_convert.recipe import flag, is_count
 
 # Plain help keeps rich's import out of `--help`.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -66,17 +65,6 @@ def _parameter(item: Field[Any]) -> Parameter:
     )
 
 
-def _parsed(item: Field[Any], value: Any) -> Any:
-    if not is_count(item):
-        return value
-    try:
-        if get_origin(item.type) is Sequence:
-            return [parse_count(part.strip()) for one in value for part in one.split(",")]
-        return parse_count(value)
-    except ValueError as error:
-        raise RefusedError(f"{flag(item.name)}: {error}.", "Correct it.") from None
-
-
 def _switch(name: str, option: str, text: str) -> Parameter:
     annotation = Annotated[bool, typer.Option(option, help=text)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=annotation)
@@ -89,8 +77,7 @@ def _handler(command: Command) -> Callable[..., None]:
         from gqa_convert.cli.outcome import execute
 
         def job() -> Any:
-            used = [item for item in items if given[item.name] is not None]
-            return command.call(**{item.name: _parsed(item, given[item.name]) for item in used})
+            return command.call(**{name: one for name, one in given.items() if one is not None})
 
         raise typer.Exit(execute(job, as_json, debug))
 

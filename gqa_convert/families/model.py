@@ -92,11 +92,29 @@ def open_model(source: Source) -> Model:
             f"{source.name} does not generate text, so it has no cache to shrink.",
             "Convert a causal language model.",
         )
+    _require_stock_class(source)
     checkpoint = _usual_names(checkpoint, family)
     layout = resolve(family, checkpoint)
     if checkpoint.tensors:
         require_agreement(checkpoint, layout)
     return Model(source, checkpoint, layout)
+
+
+def _require_stock_class(source: Source) -> None:
+    """Many checkpoints carry a copy of their stock class. One of another name may differ."""
+    config, model_type = source.config, str(source.config["model_type"])
+    code = config.get("auto_map")
+    own = str(code.get("AutoModelForCausalLM", "")) if isinstance(code, dict) else ""
+    name = own.rpartition(".")[2]
+    if (
+        name
+        and not name.lower().startswith(model_type.partition("_")[0])
+        and model_type != GROUPED_BIGCODE
+    ):
+        raise RefusedError(
+            f"{source.name} runs as its own class {name}, whose code is never run here.",
+            f"If stock {model_type} computes the same, remove auto_map from its config.json.",
+        )
 
 
 def _usual_names(checkpoint: Checkpoint, family: Family) -> Checkpoint:

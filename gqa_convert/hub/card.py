@@ -28,9 +28,14 @@ def model_card(manifest: Manifest, repo: str, loader: str, custom_code: bool) ->
     if source.on_hub:
         front["base_model"] = source.name
     before = manifest.cache_bytes_per_token * manifest.source_kv_heads // manifest.kv_heads
+    verdict, teacher = quality.verdict if quality else None, manifest.steps[-1].teacher
+    reference = teacher or source
+    if reference.identity != source.identity and verdict != "collapsed":
+        verdict = None
+    against = [f"The reference is {reference.name}."] if quality and quality.kl is not None else []
     summary: list[Block] = [
         f"{source.name} with fewer KV heads, made by gqa-convert. The source's licence applies.",
-        _WARNINGS[quality.verdict if quality else None],
+        _WARNINGS[verdict],
         Table(
             ["", "Source", "This model"],
             [
@@ -46,7 +51,7 @@ def model_card(manifest: Manifest, repo: str, loader: str, custom_code: bool) ->
         f"# {markdown([repo.rpartition('/')[2]])}",
         markdown(summary),
         *(
-            ["## Quality\n", markdown([quality_table(quality), verdict_line(quality)])]
+            ["## Quality\n", markdown([*against, quality_table(quality), verdict_line(quality)])]
             if quality
             else []
         ),

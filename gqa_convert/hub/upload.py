@@ -9,18 +9,21 @@ from typing import TypeVar
 
 from httpx2 import TransportError
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import GqaError, RefusedError, first_line
-from gqa_convert.hub.contents import files_to_push, model_files, stale_files
+from gqa_convert.families.model import open_model
+from gqa_convert.hub.contents import CARD, files_to_push, model_files, stale_files
 from gqa_convert.recipe import Push
 from gqa_convert.results import Publication
 
 RETRY_SECONDS = (1, 4, 15, 45)
+_PASSING_FAULTS = (TransportError, ConnectionError, TimeoutError)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to the repo."
+_METADATA = re.compile(rb"(?s)\A\s*---.*?\n---")
 
 T = TypeVar("T")
 
@@ -34,48 +37,49 @@ class _Repo:
     holds_this_model: bool = False
 
 
-def check_before_work(
-    settings: Push, sources: list[str], measured: bool, finished: bool
-) -> Publication:
+def check_before_work(settings: Push, sources: list[str], raw: bool, finished: bool) -> Publication:
     """Everything about a push that can be known before the model exists."""
     _require_other_repo(settings.repo, sources)
-    if not measured and not settings.allow_poor:
+    if raw and not settings.allow_poor:
         raise _unmeasured()
-    repo = _persisting(
-        lambda: _examine(HfApi(), settings, Path(settings.folder) if finished else None)
-    )
+    folder = Path(settings.folder).expanduser() if finished else None
+    repo = _persisting(lambda: _examine(HfApi(), settings, folder, in_passing=True))
     return Publication(
         repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True
     )
 
 
-def push(settings: Push) -> Publication:
+def push(settings: Push, in_passing: bool = False) -> Publication:
+    """`in_passing`: as the end of a job, whose --overwrite may have been meant only for OUT."""
     source = open_source(Path(settings.folder))
     manifest = manifest_of(source)
     if manifest is None:
         raise RefusedError(
             f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert."
         )
-    origins = [manifest.source, *(step.teacher for step in manifest.steps)]
-    _require_other_repo(settings.repo, [one.name for one in origins if one and one.on_hub])
+    open_model(source)
+    _require_other_repo(settings.repo, manifest.hub_sources)
     if not settings.allow_poor:
         _require_usable(manifest)
     files, api = files_to_push(source, manifest, settings.repo), HfApi()
 
     def attempt() -> Publication:
         # Looked at afresh each time: a commit may have landed although its answer was lost.
-        repo = _examine(api, settings, source.store.folder)
-        stale, url = stale_files(repo.files, files), f"{api.endpoint}/{settings.repo}"
+        repo = _examine(api, settings, source.store.folder, in_passing)
+        sent, stale = dict(files), stale_files(repo.files, files)
         if repo.holds_this_model and not settings.overwrite:
-            progress.note(f"{settings.repo} already holds this model.")
+            # The client sends only what differs. What was added or written on the Hub stays.
             stale = []
-        elif not settings.dry_run:
-            url = _commit(api, settings, repo, files, stale) or url
+            if CARD in repo.files:
+                del sent[CARD]
+        url = f"{api.endpoint}/{settings.repo}"
+        if not settings.dry_run:
+            url = _commit(api, settings, repo, sent, stale) or url
         return Publication(
             repo=settings.repo,
             url=None if settings.dry_run else url,
             private=repo.private,
-            files=sorted(files),
+            files=sorted(sent),
             deleted=stale,
             dry_run=settings.dry_run,
         )
@@ -98,16 +102,18 @@ def _unmeasured() -> RefusedError:
 
 
 def _require_usable(manifest: Manifest) -> None:
-    if manifest.quality is None and not manifest.learned:
+    if manifest.quality is None and manifest.only_pooled:
         raise _unmeasured()
     if manifest.quality is not None and manifest.quality.verdict == "collapsed":
         raise RefusedError("This model has collapsed.", "Uptrain it, or add --allow-poor.")
 
 
-def _examine(api: HfApi, settings: Push, folder: Path | None) -> _Repo:
+def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) -> _Repo:
     name = settings.repo
-    if "/" not in name or not HUB_ID.fullmatch(name) or re.search(r"--|\.\.|[.-](/|$)", name):
-        raise RefusedError(f"{name} is not a repo name.", "Give it as OWNER/NAME.")
+    try:
+        validate_repo_id(name if "/" in name else "")
+    except errors.HFValidationError:
+        raise RefusedError(f"{name} is not a repo name.", "Give it as OWNER/NAME.") from None
     if not get_token():
         raise RefusedError("There is no Hub token.", _LOG_IN)
     account = api.whoami()
@@ -132,12 +138,23 @@ def _examine(api: HfApi, settings: Push, folder: Path | None) -> _Repo:
         except errors.RevisionNotFoundError:
             has_branch = False
     files = [one.rfilename for one in info.siblings or []]
-    same = False
-    if folder is not None and has_branch and MANIFEST in files:
-        there = Path(api.hf_hub_download(name, MANIFEST, revision=info.sha))
-        same = there.read_bytes() == (folder / MANIFEST).read_bytes()
-    if model_files(files) and not (same or settings.overwrite):
-        raise RefusedError(f"{name} already holds a model.", "Add --overwrite to replace it.")
+
+    def read(file: str) -> bytes:
+        return Path(api.hf_hub_download(name, file, revision=info.sha)).read_bytes()
+
+    ours = MANIFEST in files
+    same = bool(
+        folder and has_branch and ours and read(MANIFEST) == (folder / MANIFEST).read_bytes()
+    )
+    if not same and not (settings.overwrite and (ours or not in_passing)):
+        step = "Add --overwrite to replace it."
+        if in_passing and not ours:
+            step = "Leave out --push, then replace it with `gqa-convert push --overwrite`."
+        if model_files(files):
+            raise RefusedError(f"{name} already holds a model.", step)
+        # A repo made on the website starts with a card that is only metadata.
+        if CARD in files and _METADATA.sub(b"", read(CARD)).strip():
+            raise RefusedError(f"{name} already has a model card.", step)
     return _Repo(True, bool(info.private), files, has_branch, same)
 
 
@@ -172,14 +189,18 @@ def _persisting(call: Callable[[], T]) -> T:
             errors.HfHubHTTPError,
             RuntimeError,
             ValueError,
-            TransportError,
-            ConnectionError,
+            *_PASSING_FAULTS,
+            PermissionError,
         ) as error:
             # The client wraps a failed file upload in a RuntimeError.
             cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
             status = (
                 cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
             )
+            if isinstance(cause, PermissionError):
+                if cause.filename:
+                    raise
+                status = 403  # Xet's own refusal
             if status in (401, 403):
                 reason = (
                     "does not accept the token"
@@ -187,7 +208,7 @@ def _persisting(call: Callable[[], T]) -> T:
                     else "forbids this token to write there"
                 )
                 raise RefusedError(f"The Hub {reason} ({status}).", _LOG_IN) from error
-            if not (isinstance(cause, TransportError | ConnectionError) or (status or 0) >= 429):
+            if not (isinstance(cause, _PASSING_FAULTS) or (status or 0) >= 429):
                 raise GqaError(
                     f"The Hub rejected the push: {first_line(cause)}.", "Check the repo."
                 ) from error

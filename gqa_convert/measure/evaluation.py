@@ -17,7 +17,7 @@ from gqa_convert.measure.suite import build_suite
 from gqa_convert.recipe import Evaluate
 from gqa_convert.results import Evaluation, Sample
 from gqa_convert.runner.decoding import continue_prompts
-from gqa_convert.runner.hardware import compute_dtype, pick_device, require_memory
+from gqa_convert.runner.hardware import pick_device, require_memory
 from gqa_convert.runner.network import Network
 from gqa_convert.runner.stream import open_shelf
 from gqa_convert.text import starts
@@ -42,8 +42,7 @@ def evaluate(settings: Evaluate) -> Evaluation:
     if reference:
         tokens.require_same_as(Tokens(reference.source))
     for one in models:
-        itemsize = compute_dtype(one.checkpoint.dtype, device).itemsize
-        needed = plan.blockwise_bytes(one, itemsize, max(lengths.context, lengths.seq_len), False)
+        needed = plan.blockwise_bytes(one, device, max(lengths.context, lengths.seq_len), False)
         require_memory(needed, device, "Measuring", "Lower --context and --seq-len.", spread=False)
         if settings.samples:
             require_memory(
@@ -85,7 +84,7 @@ def _samples(models: list[Model], tokens: Tokens, device: torch.device) -> list[
 
     def continuations(model: Model) -> list[str]:
         length = min(max(map(len, prompts)) + _SAMPLE_TOKENS, model.layout.positions)
-        module = Network(model.as_saved, device).whole()
+        module = Network(model.as_saved, device, on_trial=True).whole()
         rows = continue_prompts(
             module, prompts, length, lambda logits, _: logits.argmax(-1), lambda _: None
         )

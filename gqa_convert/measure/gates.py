@@ -21,7 +21,7 @@ def apply_gates(gates: Gates, quality: Quality | None, reject_collapse: bool = F
     }
     own_limit = gates.max_kl is not None or gates.max_ppl_ratio is not None
     if reject_collapse and not own_limit and quality.verdict == "collapsed":
-        ceilings[_COLLAPSE] = (COLLAPSED_RATIO, quality.perplexity_ratio)
+        ceilings[_COLLAPSE] = (COLLAPSED_RATIO, quality.perplexity_ratio or math.nan)
     results = [
         Gate(
             name=name,
@@ -45,6 +45,8 @@ def describe_failure(gate: Gate) -> str:
     name = "the check for collapse" if gate.name == _COLLAPSE else flag(gate.name)
     if gate.value is None:
         return f"{name}, because the reference itself fails every retrieval probe"
+    if math.isnan(gate.value):
+        return f"{name}, because its predictions are not finite"
     gap = abs(gate.value - gate.limit)
     return f"{name} by {gap:,.4g} (measured {gate.value:,.4g}, limit {gate.limit:,.4g})"
 

@@ -24,19 +24,17 @@ class Judge:
         self._suite = suite
         self._device = device
         self._shelf = shelf
-        self._reference = [self._run(reference, "Running the reference")] if reference else []
+        self._reference = [self._run(reference, on_trial=False)] if reference else []
 
-    def _run(self, checkpoint: Checkpoint, name: str) -> tuple[Network, Stream]:
-        network = Network(checkpoint, self._device)
+    def _run(self, checkpoint: Checkpoint, on_trial: bool) -> tuple[Network, Stream]:
+        name = "Running the model" if on_trial else "Running the reference"
+        network = Network(checkpoint, self._device, on_trial=on_trial)
         batches = [item.batch for item in self._suite.items]
         with progress.task(name, self._suite.tokens * len(network.blocks)) as advance:
             return network, final_states(network, batches, self._shelf, advance)
 
     def measure(self, checkpoint: Checkpoint) -> Quality:
-        runs, items = (
-            [self._run(checkpoint, "Running the model"), *self._reference],
-            self._suite.items,
-        )
+        runs, items = [self._run(checkpoint, on_trial=True), *self._reference], self._suite.items
         with ExitStack() as stack:
             for network, _ in runs:
                 stack.enter_context(network.holding(OUTER))

@@ -23,7 +23,7 @@ class Scores:
 
 def chunk_rows(network: Network) -> int:
     """How many tokens' logits to hold at once."""
-    budget = _CHUNK_LOGITS * (1 if network.device.type == "cpu" else 16)
+    budget = _CHUNK_LOGITS * (1 if network.device.type == "cpu" else 4)
     return max(budget // int(network.module.config.vocab_size), 32)
 
 

@@ -65,7 +65,9 @@ def time_model(
     cases: Sequence[tuple[int, int]],
     device: torch.device,
 ) -> list[Timing]:
-    module = Network(checkpoint, device).whole()
+    network = Network(checkpoint, device)
+    cached = max(context * batch for context, batch in cases)
+    module = network.whole(beside=cached * layout.cache_bytes_per_token(network.dtype.itemsize))
     timings = []
     with progress.task(f"Timing {layout.kv_heads} KV heads", len(cases)) as advance:
         for context, batch in cases:

@@ -95,7 +95,9 @@ def summarise(model: Sheet, reference: Sheet | None) -> Quality:
             kl=float(kl[worst]) if reference else None,
         ),
     )
-    return _compared(quality, model, reference) if reference else quality
+    if reference:
+        return _compared(quality, model, reference)
+    return quality if math.isfinite(quality.perplexity) else replace(quality, verdict="collapsed")
 
 
 def _compared(quality: Quality, model: Sheet, reference: Sheet) -> Quality:

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from gqa_convert.checkpoint.companions import has_tokenizer
 from gqa_convert.checkpoint.source import open_source
+from gqa_convert.checkpoint.tensors import is_finite
 from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.families.model import Model, open_model
 from gqa_convert.families.nested import NESTED
@@ -88,11 +89,7 @@ def _stock_checks(
         listed = ", ".join(sorted(faults)[:3]) + (", ..." if len(faults) > 3 else "")
         return Check(name=name, passed=not faults, detail=listed)
 
-    broken = [
-        name
-        for name, one in loaded.named_parameters()
-        if not torch.stack(one.aminmax()).isfinite().all()
-    ]
+    broken = [name for name, one in loaded.named_parameters() if not is_finite(one)]
     output = loaded(tokens.to(loaded.device), use_cache=True)
     cache = next(value for value in output.values() if hasattr(value, "layers"))
     heads = sorted({layer.keys.shape[1] for layer in cache.layers})
@@ -144,7 +141,7 @@ def _parting(
 
 def _trace(model: Model, tokens: Tensor, device: torch.device) -> list[Tensor]:
     """Every block's output and then the logits, in fp32, so that only the weights differ."""
-    network = Network(model.as_saved, device, torch.float32)
+    network = Network(model.as_saved, device, torch.float32, on_trial=True)
     with network.holding(OUTER):
         hidden, calls = network.enter(tokens, None)
     states = []

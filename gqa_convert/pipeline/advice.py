@@ -26,7 +26,7 @@ def advice(
     ]
     words += [word for one in settings.data for word in ("--data", str(one))]
     uptrain = shlex.join([*words, "--tokens", f"{tokens // 10**6}M"])
-    if not manifest.learned and (quality is None or quality.verdict != "close"):
+    if manifest.only_pooled and (quality is None or quality.verdict != "close"):
         state = "It was not measured, and will" if quality is None else "It will"
         notes.append(
             f"This is only a starting point for uptraining. {state} most likely talk nonsense. "

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from gqa_convert import conversion, plan
-from gqa_convert.checkpoint.cache import recall_path
-from gqa_convert.checkpoint.manifest import Manifest, Origin, manifest_of, origin_of
-from gqa_convert.checkpoint.source import Source, open_source
+from gqa_convert.checkpoint.manifest import Manifest, manifest_of, origin_of
+from gqa_convert.checkpoint.source import open_source
 from gqa_convert.checkpoint.work import Work
 from gqa_convert.errors import RefusedError
 from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model, open_model
 from gqa_convert.families.runtimes import runtime_notes
 from gqa_convert.pipeline.delivery import MODEL, Check, Order, deliver
+from gqa_convert.pipeline.origins import locate_model
 from gqa_convert.pipeline.preparation import (
     Identity,
+    claim,
     conversion_needs,
     destination_for,
     open_supply,
@@ -26,16 +28,17 @@ from gqa_convert.results import Needs, Output
 from gqa_convert.text.data import find_data
 
 _CONVERTED = "converted"
+# A recipe accepts its own finished output. So does a step on the way, which may also be collapsed.
+Role = Literal["command", "recipe", "step"]
 
 
-def convert(settings: Convert, keep_finished: bool = False) -> Output:
+def convert(settings: Convert, role: Role = "command") -> Output:
     data = [find_data(one) for one in settings.data]
     model = open_model(open_source(settings.model, settings.revision))
     target = plan.target_layout(model, settings.kv_heads, settings.custom_code)
     destination = destination_for(settings, settings.out, [model.source], data)
-    if not keep_finished and not destination.work.exists():
-        destination.check_free()
     identity = Identity.of("convert", settings, [model.source], data)
+    finished = claim(destination, identity, settings, role != "command" or bool(settings.push))
     lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
     fits = settings.method == "fit" and target != model.layout
     budget = plan.calibration_tokens(model, settings) if fits else 0
@@ -50,14 +53,18 @@ def convert(settings: Convert, keep_finished: bool = False) -> Output:
         course = plan_course(settings, settings.uptrain_tokens, model, target, model, supply)
         needs = course.after(needs)
 
-    def build(work: Work) -> None:
-        first, step = _CONVERTED if course else MODEL, identity.step(budget)
-        if not work.path(first).exists():
-            fetched = model.fetched()
-            [merged] = conversion.merge(fetched, [target.kv_heads], settings, supply, work)
-            conversion.save(fetched, merged, step, work, first, settings.max_shard_size)
-        if course:
-            course.run(open_model(open_source(work.path(first))), step, work, MODEL, continues=True)
+    def converted(work: Work, name: str) -> Manifest:
+        fetched, step = model.fetched(), identity.step(budget)
+        [merged] = conversion.merge(fetched, [target.kv_heads], settings, supply, work)
+        return conversion.save(fetched, merged, step, work, name, settings.max_shard_size)
+
+    def build(work: Work) -> Manifest:
+        if course is None:
+            return converted(work, MODEL)
+        if not work.path(_CONVERTED).exists():
+            converted(work, _CONVERTED)
+        student = open_model(open_source(work.path(_CONVERTED)))
+        return course.run(student, identity.step(budget), work, MODEL, continues=True)
 
     planned = replace(
         _planned(settings, model, model.layout, target, needs),
@@ -65,18 +72,18 @@ def convert(settings: Convert, keep_finished: bool = False) -> Output:
         calibration_tokens=budget or None,
     )
     check = Check(model, supply, lengths) if supply else None
-    return deliver(
-        Order(settings, identity, destination, planned, build, check, learns), keep_finished
-    )
+    strict = learns and role != "step"
+    return deliver(Order(settings, identity, destination, planned, finished, build, check, strict))
 
 
-def uptrain(settings: Uptrain, keep_finished: bool = False) -> Output:
+def uptrain(settings: Uptrain, role: Role = "command") -> Output:
     data = [find_data(one) for one in settings.data]
     model = open_model(open_source(settings.model, settings.revision))
     teacher = _teacher(settings, manifest_of(model.source))
     sources = [one.source for one in (model, teacher) if one]
     destination = destination_for(settings, settings.out, sources, data)
     identity = Identity.of("uptrain", settings, sources, data)
+    finished = claim(destination, identity, settings, role != "command" or bool(settings.push))
     lengths = plan.check_lengths(model.layout, settings.context, "normal")
     supply = open_supply(teacher or model, settings, data)
 
@@ -86,21 +93,20 @@ def uptrain(settings: Uptrain, keep_finished: bool = False) -> Output:
     downloads = sum(source.download_bytes for source in sources)
     needs = course.after(Needs(download_bytes=downloads, disk_bytes=0, memory_bytes=0))
 
-    def build(work: Work) -> None:
+    def build(work: Work) -> Manifest:
         step = identity.step(0, teacher=origin_of(teacher.source) if teacher else None)
-        course.run(model.fetched(), step, work, MODEL, continues=False)
+        return course.run(model.fetched(), step, work, MODEL, continues=False)
 
     planned = _planned(settings, model, (teacher or model).layout, model.layout, needs)
     check = Check(teacher, supply, lengths)
-    return deliver(
-        Order(settings, identity, destination, planned, build, check, True), keep_finished
-    )
+    strict = role != "step"
+    return deliver(Order(settings, identity, destination, planned, finished, build, check, strict))
 
 
 def _teacher(settings: Uptrain, manifest: Manifest | None) -> Model | None:
     if settings.teacher is not None:
         return open_model(open_source(settings.teacher))
-    if manifest is not None and (source := locate(manifest.source)) is not None:
+    if manifest is not None and (source := locate_model(manifest.source)) is not None:
         return open_model(source)
     if settings.loss == "lm" and settings.data and not settings.gated:
         return None
@@ -110,15 +116,6 @@ def _teacher(settings: Uptrain, manifest: Manifest | None) -> Model | None:
         else f"{settings.model} has no manifest that names a teacher."
     )
     raise RefusedError(cause, "Add --teacher, or use --loss lm with --data and no gate.")
-
-
-def locate(origin: Origin) -> Source | None:
-    """The model that a manifest names, if it can still be found."""
-    if origin.on_hub:
-        return open_source(origin.name, origin.commit)
-    path = recall_path(origin.identity)
-    source = open_source(path) if path is not None else None
-    return source if source is not None and source.identity == origin.identity else None
 
 
 def _planned(

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gqa_convert import plan, progress
-from gqa_convert.checkpoint.documents import digest
+from gqa_convert.checkpoint.destination import Destination
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.checkpoint.work import Destination, Work, locked_work
+from gqa_convert.checkpoint.work import Work, locked_work
 from gqa_convert.errors import GqaError
 from gqa_convert.families.model import Model, open_model
 from gqa_convert.measure.gates import apply_gates, enforce
@@ -57,46 +57,41 @@ class Order:
     identity: Identity
     destination: Destination
     planned: Output
-    build: Callable[[Work], None]  # leaves a complete output as MODEL in the work folder
+    finished: bool  # OUT is already this job's output, which is then only gated and pushed
+    build: Callable[[Work], Manifest]  # leaves a complete output as MODEL in the work folder
     check: Check | None
-    learns: bool
+    reject_collapse: bool
 
 
-def deliver(order: Order, keep_finished: bool) -> Output:
-    """With `keep_finished`, an OUT that this very job made is gated and pushed, not refused."""
+def deliver(order: Order) -> Output:
     settings, destination, start = order.settings, order.destination, time.monotonic()
-    # A work folder beside a finished OUT means a kill during the last clean-up.
-    resumable = (keep_finished or destination.work.exists()) and not settings.restart
-    finished = resumable and _made_by(destination.out, order.identity)
+    finished, planned = order.finished, order.planned
     if not finished:
-        destination.check_free()
-        require_space(order.planned.needs, destination, order.identity.sources[0])
+        require_space(planned.needs, destination, order.identity.sources[0])
     publication = None
     if settings.push:
         from gqa_convert.hub.upload import check_before_work
 
         sources = [one.store.repo for one in order.identity.sources if one.store.repo]
-        publication = check_before_work(
-            _push_settings(order), sources, order.check is not None, finished
-        )
+        raw = order.check is None and planned.kv_heads != planned.source_kv_heads
+        publication = check_before_work(_push_settings(order), sources, raw, finished)
     if settings.dry_run:
-        return replace(order.planned, publication=publication)
+        return replace(planned, publication=publication)
 
     with locked_work(destination, order.identity.record, settings.restart) as work:
         if finished:
             progress.note(f"{destination.out} is already finished.")
             work.clear()
         else:
-            destination.check_free()
-            if not work.path(MODEL).exists():
-                order.build(work)
+            destination.check_free()  # another run may have finished since the plan was made
         folder = destination.out if finished else work.path(MODEL)
-        manifest = _measured(order, folder, work)
+        manifest = read_manifest(folder / MANIFEST) if folder.exists() else order.build(work)
+        manifest = _measured(order, manifest, folder, work)
         result = replace(
-            order.planned,
+            planned,
             quality=manifest.quality,
             training=manifest.steps[-1].training,
-            gates=apply_gates(settings, manifest.quality, reject_collapse=order.learns),
+            gates=apply_gates(settings, manifest.quality, order.reject_collapse),
             seconds=time.monotonic() - start,
         )
         passed = all(gate.passed for gate in result.gates)
@@ -108,15 +103,7 @@ def deliver(order: Order, keep_finished: bool) -> Output:
     return _pushed(order, result) if settings.push else result
 
 
-def _made_by(out: Path, identity: Identity) -> bool:
-    manifest = out / MANIFEST
-    return manifest.is_file() and read_manifest(manifest).steps[-1].fingerprint == digest(
-        identity.record
-    )
-
-
-def _measured(order: Order, folder: Path, work: Work) -> Manifest:
-    manifest = read_manifest(folder / MANIFEST)
+def _measured(order: Order, manifest: Manifest, folder: Path, work: Work) -> Manifest:
     if manifest.quality is None and order.check is not None:
         with order.check.judging(order.settings, work.scratch) as measure:
             manifest = replace(manifest, quality=measure(open_model(open_source(folder))))
@@ -140,7 +127,7 @@ def _pushed(order: Order, result: Output) -> Output:
     from gqa_convert.hub.upload import push
 
     try:
-        return replace(result, publication=push(_push_settings(order)))
+        return replace(result, publication=push(_push_settings(order), in_passing=True))
     except GqaError as error:
         step = (
             f"{error.next_step} The model is safe in {order.destination.out}; `gqa-convert push` "

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from gqa_convert import plan
 from gqa_convert.checkpoint.cache import remember_path
+from gqa_convert.checkpoint.destination import Destination, nearest_folder, require_disk
 from gqa_convert.checkpoint.documents import digest
-from gqa_convert.checkpoint.manifest import Origin, Step
+from gqa_convert.checkpoint.manifest import MANIFEST, Origin, Step, read_manifest
 from gqa_convert.checkpoint.source import Source
-from gqa_convert.checkpoint.work import Destination, nearest_folder, require_disk
+from gqa_convert.checkpoint.work import Work
 from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model
 from gqa_convert.recipe import Convert, Gates, Job, Publishing, Restartable, Sweep
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from gqa_convert.text.supply import Supply
 
 # These never change the weights. Inputs are left out too: they are known by their contents.
-_NOT_RECORDED = {
+NOT_RECORDED = {
     *(item.name for kind in (Gates, Publishing, Restartable) for item in fields(kind)),
     *("model", "revision", "teacher", "data", "out", "report", "push", "device", "tracker"),
 }
@@ -51,7 +52,7 @@ class Identity:
     def of(
         cls, command: str, settings: Job, sources: Sequence[Source], data: Sequence[Data]
     ) -> Identity:
-        values = {key: value for key, value in vars(settings).items() if key not in _NOT_RECORDED}
+        values = {key: value for key, value in vars(settings).items() if key not in NOT_RECORDED}
         plain = {
             key: list(value) if isinstance(value, tuple) else value for key, value in values.items()
         }
@@ -59,12 +60,19 @@ class Identity:
 
     @property
     def record(self) -> dict[str, Any]:
+        # A job that learns is worth resuming on a fresh copy of its source; the others are as
+        # fast as the hash that would recognise one.
+        learns = self.settings.get("method", "fit") == "fit" or self.settings.get("uptrain_tokens")
         return {
             "its command": self.command,
-            "its source": [source.stamp for source in self.sources],
+            "its source": [source.contents if learns else source.stamp for source in self.sources],
             "data": [one.identity for one in self.data],
             **self.settings,
         }
+
+    def made(self, out: Path) -> bool:
+        path = out / MANIFEST
+        return path.is_file() and read_manifest(path).steps[-1].fingerprint == digest(self.record)
 
     def step(self, tokens_learned: int, teacher: Origin | None = None) -> Step:
         for one in self.data:
@@ -81,6 +89,18 @@ class Identity:
             tokens_learned=tokens_learned,
             teacher=teacher,
         )
+
+
+def claim(destination: Destination, identity: Identity, settings: Job, reuse: bool) -> bool:
+    """Whether OUT is this very job's finished output. If not, refuses unless it can be made."""
+    # A work folder beside a finished OUT means a kill during the last clean-up.
+    started = destination.work.exists()
+    if (reuse or started) and not settings.restart and identity.made(destination.out):
+        return True
+    destination.check_free()
+    if started and not settings.restart:
+        Work(destination).require_made_by(identity.record)
+    return False
 
 
 def open_supply(model: Model, settings: Job, data: Sequence[Data]) -> Supply:
@@ -109,7 +129,7 @@ def conversion_needs(
         device, budget = pick_device(settings.device), plan.calibration_tokens(model, settings)
         lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
         itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
-        memory = plan.blockwise_bytes(model, itemsize, lengths.context, fitting=budget > 0)
+        memory = plan.blockwise_bytes(model, device, lengths.context, fitting=budget > 0)
         require_memory(
             memory, device, "One layer", "Lower --context, or use a larger device.", False
         )

@@ -21,6 +21,7 @@ from gqa_convert.measure.gates import apply_gates
 from gqa_convert.pipeline.delivery import MODEL, Check
 from gqa_convert.pipeline.preparation import (
     Identity,
+    claim,
     conversion_needs,
     destination_for,
     open_supply,
@@ -53,8 +54,8 @@ def sweep(settings: Sweep) -> SweepResult:
     )
     targets = [plan.target_layout(model, count, settings.custom_code) for count in counts]
     destination = destination_for(settings, settings.out, [model.source], data)
-    destination.check_free()
     identity = Identity.of("sweep", settings, [model.source], data)
+    claim(destination, identity, settings, reuse=False)
     supply, size = open_supply(model, settings, data), plan.element_bytes(model.checkpoint)
     check = Check(
         model, supply, plan.check_lengths(model.layout, settings.context, settings.effort)

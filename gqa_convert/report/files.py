@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from gqa_convert.checkpoint.documents import atomically, require_creatable
 from gqa_convert.errors import GqaError, RefusedError
-from gqa_convert.recipe import Settings
+from gqa_convert.recipe import Location, Settings
 from gqa_convert.results import Result
 
 S = TypeVar("S", bound=Settings)
@@ -17,8 +18,7 @@ def reporting(work: Callable[[S], R], settings: S) -> R:
     asked = getattr(settings, "report", None)
     if asked is None:
         return work(settings)
-    path = Path(asked).expanduser().resolve()
-    _check(path, settings)
+    path = check_report(asked, settings)
     try:
         result = work(settings)
     except GqaError as error:
@@ -29,18 +29,19 @@ def reporting(work: Callable[[S], R], settings: S) -> R:
     return result
 
 
-def _check(path: Path, settings: Settings) -> None:
+def check_report(asked: Location, settings: Settings) -> Path:
+    path = Path(asked).expanduser().resolve()
     if path.suffix.lower() != ".md" or path.is_dir():
         raise RefusedError(f"--report {path} is not a Markdown file.", "End its name with .md.")
     named = [getattr(settings, key, None) for key in ("model", "out", "reference", "teacher")]
     for place in filter(None, [*named, *getattr(settings, "data", ())]):
         if path.is_relative_to(Path(place).expanduser().resolve()):
             raise RefusedError(f"--report {path} would change {place}.", "Write it elsewhere.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    require_creatable(path)
+    return path
 
 
 def _write(path: Path, result: Result, *closing: str) -> None:
-    from gqa_convert.checkpoint.documents import atomically
     from gqa_convert.report.blocks import markdown
     from gqa_convert.report.describe import describe
 

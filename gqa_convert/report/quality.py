@@ -7,7 +7,7 @@ from gqa_convert.results import Gate, Quality
 
 
 def quality_table(quality: Quality) -> Table:
-    q, compared = quality, quality.verdict is not None
+    q, compared = quality, quality.reference_perplexity is not None
     rows = [
         [
             f"Perplexity, {q.windows} x {q.seq_len:,} tokens",
@@ -33,6 +33,8 @@ def verdict_line(quality: Quality) -> str:
     where = f"{quality.text}, up to {quality.context:,} tokens"
     if quality.verdict is None:
         return f"Measured on {where}. A verdict needs a reference."
+    if quality.perplexity_ratio is None:
+        return f"Verdict: {quality.verdict} on {where}. Its predictions are not finite."
     line = (
         f"Verdict: {quality.verdict} on {where}. Perplexity is "
         f"{figure(quality.perplexity_ratio)}x the reference's"
@@ -54,7 +56,7 @@ def details(quality: Quality) -> list[Block]:
         missed = ", ".join(f"{one.depth:.0%}" for one in needles if not one.found)
         theirs = sum(bool(one.reference_found) for one in needles)
         found = f"{sum(one.found for one in needles)} of {len(needles)}"
-        rows.append([f"{length:,}", missed, found, str(theirs) if quality.verdict else ""])
+        rows.append([f"{length:,}", missed, found, "" if quality.kl is None else str(theirs)])
     if rows:
         blocks.append(
             Table(["Needles at length", "Missed at depth", "Found", "Reference"], rows, 2)

@@ -8,6 +8,7 @@ import torch
 
 from gqa_convert.checkpoint.tensors import torch_dtype
 from gqa_convert.errors import RefusedError
+from gqa_convert.families.model import Model
 
 
 def pick_device(name: str) -> torch.device:
@@ -37,6 +38,17 @@ def compute_dtype(stored: str, device: torch.device) -> torch.dtype:
     """
     native = has_fast_bf16(device) if stored == "BF16" else device.type == "cuda"
     return torch_dtype(stored) if native else torch.float32
+
+
+def attention_matrix_bytes(model: Model, tokens: int, device: torch.device) -> int:
+    """What one layer's scores take where no fused kernel serves it, and otherwise nothing.
+
+    On a GPU only the flash kernel reads grouped heads, and it needs 16 bits and Ampere.
+    """
+    wide = compute_dtype(model.checkpoint.dtype, device) == torch.float32
+    unfused = device.type == "cuda" and (wide or not has_fast_bf16(device))
+    capped = model.layout.family.model_type == "gemma2"
+    return 10 * model.layout.heads * tokens**2 if unfused or capped else 0
 
 
 def gpus(device: torch.device) -> list[int]:

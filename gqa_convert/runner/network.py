@@ -17,7 +17,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from gqa_convert.checkpoint.tensors import Checkpoint, Entry, torch_dtype
+from gqa_convert.checkpoint.tensors import Checkpoint, Entry, is_finite, torch_dtype
 from gqa_convert.errors import RefusedError
 from gqa_convert.families.calls import Call, EnoughError, main_output, replaced
 from gqa_convert.families.record import RESTORE_CONFIG
@@ -40,8 +40,14 @@ class _Lazy:
 
 class Network:
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        on_trial: bool = False,
     ) -> None:
+        """Weights that are not finite are refused, unless the model is here to be judged."""
+        self._on_trial = on_trial
         self.checkpoint = checkpoint
         self.device = device
         self.dtype = dtype or compute_dtype(checkpoint.dtype, device)
@@ -85,6 +91,10 @@ class Network:
             if tensor.is_meta:
                 raise RefusedError(f"{name} is missing or has the wrong shape.", RESTORE_CONFIG)
             tensor.requires_grad_(False)
+            if not self._on_trial and isinstance(tensor, nn.Parameter) and not is_finite(tensor):
+                raise RefusedError(
+                    f"The weight {name} is not finite.", "Use a checkpoint without NaN or infinity."
+                )
         for name, buffer in list(self.module.named_buffers()) if device.type != "cpu" else ():
             if self._piece(name) == piece:
                 setattr(*self._owner(name), buffer.to(device))
@@ -130,11 +140,14 @@ class Network:
         finally:
             self.release(piece)
 
-    def placement(self, share: float = 0.8) -> dict[int, torch.device]:
+    @property
+    def _nbytes(self) -> int:
+        return self.checkpoint.parameters * self.dtype.itemsize
+
+    def placement(self, share: float) -> dict[int, torch.device]:
         """A device for each piece, with the weights in at most `share` of each GPU's memory."""
         pieces = range(OUTER, len(self.blocks))
-        needed = self.checkpoint.parameters * self.dtype.itemsize
-        if len(gpus(self.device)) < 2 or needed < share * free_memory(self.device):
+        if len(gpus(self.device)) < 2 or self._nbytes < share * free_memory(self.device):
             return dict.fromkeys(pieces, self.device)
         room = {i: int(share * free_memory(torch.device("cuda", i))) for i in gpus(self.device)}
         # The outer weights are tied to each other, so they all stay on the first GPU.
@@ -159,14 +172,16 @@ class Network:
             *self.module.named_parameters(remove_duplicate=False),
             *self.module.named_buffers(),
         ):
-            if self._piece(name) == OUTER:
-                device_map[name.rpartition(".")[0]] = placement[OUTER].index
+            owner = name.rpartition(".")[0]
+            # Naming a module that holds the blocks would tie all their hooks to its GPU.
+            if self._piece(name) == OUTER and not self.path.startswith(f"{owner}."):
+                device_map[owner] = placement[OUTER].index
         dispatch_model(self.module, device_map)
 
-    def whole(self) -> Any:
-        """The module with all its weights."""
+    def whole(self, beside: int = 0) -> Any:
+        """The module with all its weights, placed to leave room for `beside` more bytes."""
         gc.collect()  # a model that was spread over GPUs lingers in reference cycles
-        placement = self.placement()
+        placement = self.placement(min(self._nbytes / (self._nbytes + beside), 0.8))
         for piece, device in placement.items():
             self.load(piece, device)
         self.dispatch(placement)
@@ -206,7 +221,7 @@ class Network:
         width = self.module.get_input_embeddings().embedding_dim
         with self._bypassed(lambda *_: block_output):
             blank = rows.new_zeros(len(rows), 1, width)
-            logits: Tensor = self.module(inputs_embeds=blank, use_cache=False).logits[:, 0]
+            logits: Tensor = self.module(inputs_embeds=blank, use_cache=False).logits.squeeze(1)
         return logits
 
     @cached_property

@@ -21,6 +21,8 @@ TABLES = {
 }
 _FILE_LIKE = (*TABLES, ".txt", ".md", ".raw", ".gz")
 _READ = 2**16
+_OPENING = 2048
+_OPENING_DIGITS = 12
 
 # A text in pieces, or a conversation.
 Document = Iterable[str] | list[dict[str, str]]
@@ -51,7 +53,14 @@ def find_data(location: Location) -> Data:
     files = tuple(filter(Path.is_file, _visible_files(path) if path.is_dir() else [path]))
     if not files:
         raise RefusedError(f"--data {path} holds no regular file.", "Give files that hold text.")
-    return Data(path.resolve().name, digest([probe(file) for file in files]), path, files)
+    with files[0].open("rb") as first:
+        opening = digest(first.read(_OPENING).hex())[:_OPENING_DIGITS]
+    return Data(path.resolve().name, opening + digest(list(map(probe, files))), path, files)
+
+
+def starts_alike(identity: str, other: str) -> bool:
+    """A corpus that has grown since a model learned from it is still not all held out."""
+    return identity[:_OPENING_DIGITS] == other[:_OPENING_DIGITS]
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

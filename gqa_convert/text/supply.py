@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gqa_convert.errors import RefusedError
 from gqa_convert.text.corpus import HELD_OUT, HELD_OUT_SHARE, Corpus
-from gqa_convert.text.data import Data
+from gqa_convert.text.data import Data, starts_alike
 from gqa_convert.text.sampling import Samples
 from gqa_convert.text.tokens import Tokens
 
@@ -111,7 +111,7 @@ def data_supply(
     bodies: list[Reader] = []
     for one in data:
         corpus = Corpus(one, column, tokens)
-        if learned is None or one.identity in learned:
+        if learned is None or any(starts_alike(one.identity, other) for other in learned):
             heads.append(corpus.head)
             bodies.append(corpus.body)
         else:

@@ -10,9 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets.packaged_modules.csv.csv import Csv
-from datasets.packaged_modules.json.json import Json
-from datasets.packaged_modules.parquet.parquet import Parquet
 
 from gqa_convert.errors import RefusedError, first_line
 from gqa_convert.text.data import Document, not_utf8, table_kind
@@ -91,11 +88,9 @@ def _file(path: Path) -> Any:
             header = next((line for line in stream if line.strip()), "")
         separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
         options = {"sep": separator, "na_filter": False}
-    builder = {"csv": Csv, "json": Json, "parquet": Parquet}[str(kind)]
     # Not load_dataset, which reports each use to the Hub even for a local file.
-    return builder(data_files=glob.escape(str(path.absolute())), **options).as_streaming_dataset(
-        "train"
-    )
+    read = getattr(datasets.IterableDataset, f"from_{kind}")
+    return read(glob.escape(str(path.absolute())), **options)
 
 
 def _hub(name: str) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from gqa_convert import plan, progress
 from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.header import read_header
-from gqa_convert.checkpoint.manifest import Manifest, Step, licence_of, manifest_of, origin_of
+from gqa_convert.checkpoint.manifest import Manifest, Step, manifest_of
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.checkpoint.work import Work
 from gqa_convert.errors import RefusedError
@@ -56,11 +56,13 @@ class Course:
             earlier, disk_bytes=earlier.disk_bytes + self.needs.disk_bytes, memory_bytes=memory
         )
 
-    def run(self, student: Model, step: Step, work: Work, name: str, continues: bool) -> None:
+    def run(self, student: Model, step: Step, work: Work, name: str, continues: bool) -> Manifest:
         """Write the output as `name`. With `continues`, `step` also made the student."""
         folder, settings = work.path("training"), self.settings
         teacher = self.teacher.fetched() if self.teacher else None
-        manifest = self._history(student)
+        manifest = manifest_of(student.source) or plan.manifest_for(
+            student, student.layout.kv_heads
+        )
         natural, repeats = self._text(work, sum(one.tokens_learned for one in manifest.steps))
         mixture = Mixture(
             natural,
@@ -110,25 +112,12 @@ class Course:
         trained = Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best})
         step = replace(step, training=summary, tokens_learned=step.tokens_learned + self.tokens)
         steps_before = manifest.steps[:-1] if continues else manifest.steps
+        manifest = replace(manifest, steps=[*steps_before, step], quality=None)
         with work.staging(name) as staged:
             student.save(trained, staged, settings.max_shard_size)
             shutil.copyfile(folder / state.LOG, staged / state.LOG)
-            replace(manifest, steps=[*steps_before, step], quality=None).write(staged)
-
-    def _history(self, student: Model) -> Manifest:
-        layout = student.layout
-        return manifest_of(student.source) or Manifest(
-            source=origin_of(student.source),
-            licence=licence_of(student.source),
-            source_kv_heads=layout.kv_heads,
-            kv_heads=layout.kv_heads,
-            cache_bytes_per_token=layout.cache_bytes_per_token(
-                plan.element_bytes(student.checkpoint)
-            ),
-            steps=[],
-            inherited_data=[],
-            head_groups=[],
-        )
+            manifest.write(staged)
+        return manifest
 
     def _text(self, work: Work, used: int) -> tuple[Tensor, float]:
         """The tokens to train on, saved for a resumed run, and how often each is used."""
@@ -187,13 +176,16 @@ def plan_course(
     attention = plan.attention_parameters(layout) * layout.layers
     total = model.parameters - plan.attention_parameters(model.layout) * layout.layers + attention
     trained = total if settings.train == "all" else attention
-    # Masters, gradients and two moments in fp32, and autocast's rounded copy.
-    weights = (total - trained) * size + trained * (16 + size % 4) + _FIXED_BYTES
+    # Masters, gradients and two moments in fp32, and autocast's rounded copy. Data parallelism
+    # holds the gradients twice.
+    weights = (total - trained) * size + trained * (16 + size % 4 + 4 * launched()) + _FIXED_BYTES
     if teacher:
         weights += (teacher.parameters - (total - trained)) * size
-    per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
     longest = Mixture.longest(tokens, seq_len, lengths.context)
-    least = weights + longest * (per_token + 2 * layout.layers * layout.hidden * size)
+    per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
+    per_token += hardware.attention_matrix_bytes(model, longest, device) // longest
+    training = longest * (per_token + 2 * layout.layers * layout.hidden * size)
+    least = weights + max(training, plan.pass_bytes(model, lengths.context, device))
     remedy = "Use more or larger GPUs" + (
         ", or --train attention." if settings.train == "all" else ", or a lower --seq-len."
     )

@@ -56,14 +56,13 @@ class _Run:
         if launched() and device.type == "cuda":
             device = PartialState().device
         self.pair = pair = load_pair(student, teacher, settings.train, device, task.weight_share)
-        dtype, text = pair.student.dtype, task.suite.items[0].batch.tokens
-        if dtype == torch.float32 and has_fast_bf16(device) and narrow(pair, text):
-            dtype = torch.bfloat16
-        # accelerate keeps one precision per process, and an earlier run may have set another.
-        AcceleratorState._reset_state()
+        if device.type == "cpu" and pair.student.dtype == torch.float32 and has_fast_bf16(device):
+            narrow(pair, task.suite.items[0].batch.tokens)
+        # accelerate keeps one device and precision, and an earlier run may have set another.
+        AcceleratorState._reset_state(reset_partial_state=not launched())
         self.accelerator = accelerator = Accelerator(
             cpu=device.type == "cpu",
-            mixed_precision=_PRECISIONS[dtype],
+            mixed_precision=_PRECISIONS[pair.student.dtype],
             device_placement=False,
             log_with=settings.tracker,
             project_dir=task.logs if settings.tracker else None,

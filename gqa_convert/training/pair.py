@@ -81,32 +81,42 @@ class Objective(nn.Module):
         inner: list[Tensor] = []
         outer: dict[Tensor, Tensor] = {}
         for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
-            loss = self._loss(part.requires_grad_(), target)
-            first, *rest = torch.autograd.grad(loss, [part, *self._outer], allow_unused=True)
+            logits = self._student.logits(part.requires_grad_())
+            loss, slope = self._loss(logits, target)
+            first, *rest = torch.autograd.grad(
+                logits, [part, *self._outer], slope, allow_unused=True
+            )
             inner.append(first)
             for weight, gradient in zip(self._outer, rest, strict=True):
                 if gradient is not None:
                     outer[weight] = outer[weight].add_(gradient) if weight in outer else gradient
-            total += loss.detach()
+            total += loss
         # One backward pass through this applies every chunk's gradient, as data parallelism needs.
         pairs = [(hidden, torch.cat(inner)), *outer.items()]
         terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
         return torch.stack(terms).sum() * scale, total
 
-    def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        logits = self._student.logits(hidden).float()
+    @torch.no_grad()
+    def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss and its gradient, which autograd would take twice the passes to find."""
         if self._teacher is None:
-            return nn.functional.cross_entropy(logits, target.to(logits.device), reduction="sum")
-        with torch.no_grad():
-            taught = self._teacher.logits(target)[:, : logits.shape[1]].log_softmax(
-                -1, dtype=torch.float32
+            ours, wanted = (
+                logits.log_softmax(-1, dtype=torch.float32),
+                target.to(logits.device)[:, None],
             )
-            chances = taught.exp()
-            entropy = -taught.mul_(chances).sum()
-        return (
-            nn.functional.cross_entropy(logits[:, : chances.shape[1]], chances, reduction="sum")
-            - entropy
+            loss = -ours.gather(1, wanted).sum()
+            return loss, ours.exp_().scatter_add_(1, wanted, -torch.ones_like(ours[:, :1]))
+        taught = self._teacher.logits(target)
+        # Embedding tables are often padded to different sizes.
+        width = min(logits.shape[1], taught.shape[1])
+        ours, theirs = (
+            one[:, :width].log_softmax(-1, dtype=torch.float32) for one in (logits, taught)
         )
+        chances = theirs.exp()
+        loss = theirs.sub_(ours).mul_(chances).sum()
+        slope = ours.exp_().sub_(chances)
+        padding = logits.shape[1] - width
+        return loss, nn.functional.pad(slope, (0, padding)) if padding else slope
 
 
 def _predicting(network: Network, batch: Batch, recompute: bool) -> Tensor:

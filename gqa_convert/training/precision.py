@@ -1,6 +1,8 @@
-"""Lets a pair that would train in fp32 multiply in bf16, where its predictions survive that."""
+"""Lets a pair that trains in fp32 on a CPU multiply in bf16, where its predictions survive that.
 
-from collections.abc import Iterator
+Autocast would also round attention's scores and the logits, which models trained in fp16 or fp32
+often cannot bear.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,61 +10,70 @@ from torch import Tensor, nn
 from gqa_convert.runner.network import Network
 from gqa_convert.training.pair import Pair
 
-# Far below the KL of any conversion, and above what rounding costs a model that is saved in bf16.
+# Far below the KL of any conversion, and near what rounding costs a model that is saved in bf16.
 _HARMLESS_KL = 0.005
 _PROBE_TOKENS = 128
 
 
+class _Narrow(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        output = nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float()
+        return output if self.bias is None else output.add_(self.bias)
+
+
 @torch.no_grad()
 def narrow(pair: Pair, text: Tensor) -> bool:
-    """Round the frozen matrices and return True, or change nothing and return False."""
-    networks = [one for one in (pair.student, pair.teacher) if one]
-    heads = [one.module.get_output_embeddings() for one in networks]
-    if any(weight.requires_grad for head in heads for weight in head.parameters()):
-        return False
-    tokens = text[:1, :_PROBE_TOKENS]
+    """Switch the linear layers to bf16 and return True, or change nothing and return False."""
+    networks, tokens = (
+        [one for one in (pair.student, pair.teacher) if one],
+        text[:1, :_PROBE_TOKENS],
+    )
     exact = [_predictions(one, tokens) for one in networks]
-    earlier = [dict(head.named_parameters()) for head in heads]
+    layers = [
+        layer for one in networks for layer in one.blocks.modules() if type(layer) is nn.Linear
+    ]
+    heads = [one.module.get_output_embeddings() for one in networks]
+    frozen = {head: head.weight for head in heads if not head.weight.requires_grad}
     # Some models add hundreds to every logit, which leaves bf16 no digits for their differences.
     # A softmax does not see that shift. A cap on the logits does, and then the probe fails.
-    centred: dict[int, nn.Parameter] = {}
-    for head, weights in zip(heads, earlier, strict=True):
-        for name, weight in weights.items():
-            if weight.data_ptr() not in centred:
-                rounded = torch.sub(
-                    weight, weight.mean(0), out=torch.empty_like(weight, dtype=torch.bfloat16)
-                )
-                centred[weight.data_ptr()] = nn.Parameter(rounded, requires_grad=False)
-            setattr(head, name, centred[weight.data_ptr()])
-    with torch.autocast(pair.student.device.type, torch.bfloat16):
-        gaps = [
-            nn.functional.kl_div(
-                _predictions(one, tokens), wanted, reduction="batchmean", log_target=True
-            )
-            for one, wanted in zip(networks, exact, strict=True)
-        ]
+    for twins in _by_storage(list(frozen)):
+        weight = twins[0].weight
+        centred = torch.sub(
+            weight, weight.mean(0), out=torch.empty_like(weight, dtype=torch.bfloat16)
+        )
+        for head in twins:
+            head.weight = nn.Parameter(centred, requires_grad=False)
+    _become(_Narrow, [*layers, *frozen])
+    gaps = [
+        nn.functional.kl_div(
+            _predictions(one, tokens), wanted, reduction="batchmean", log_target=True
+        )
+        for one, wanted in zip(networks, exact, strict=True)
+    ]
     if not all(gap <= _HARMLESS_KL for gap in gaps):
-        for head, weights in zip(heads, earlier, strict=True):
-            for name, weight in weights.items():
-                setattr(head, name, weight)
+        _become(nn.Linear, [*layers, *frozen])
+        for head, weight in frozen.items():
+            head.weight = weight
         return False
-    for twins in _frozen_matrices(networks):
-        rounded = twins[0].data.bfloat16()
-        for weight in twins:
-            weight.data = rounded
+    for twins in _by_storage([layer for layer in layers if not layer.weight.requires_grad]):
+        rounded = twins[0].weight.data.bfloat16()
+        for layer in twins:
+            layer.weight.data = rounded
     return True
 
 
+def _become(kind: type[nn.Linear], layers: list[nn.Linear]) -> None:
+    for layer in layers:
+        layer.__class__ = kind
+
+
 def _predictions(network: Network, tokens: Tensor) -> Tensor:
-    hidden = network.final_hidden(tokens, None)[0]
-    return network.logits(hidden).log_softmax(-1, dtype=torch.float32)
+    return network.logits(network.final_hidden(tokens, None)[0]).log_softmax(-1)
 
 
-def _frozen_matrices(networks: list[Network]) -> Iterator[list[Tensor]]:
-    """Grouped by storage, so that what teacher and student share stays shared."""
-    groups: dict[int, list[Tensor]] = {}
-    for network in networks:
-        for layer in network.blocks.modules():
-            if type(layer) is nn.Linear and not layer.weight.requires_grad:
-                groups.setdefault(layer.weight.data_ptr(), []).append(layer.weight)
-    yield from groups.values()
+def _by_storage(layers: list[nn.Linear]) -> list[list[nn.Linear]]:
+    """What teacher and student share has to stay shared."""
+    groups: dict[int, list[nn.Linear]] = {}
+    for layer in layers:
+        groups.setdefault(layer.weight.data_ptr(), []).append(layer)
+    return list(groups.values())

@@ -1,0 +1,112 @@
+"""`Destination`: where an output goes, and the checks that writing it destroys nothing."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gqa_convert.checkpoint.companions import companion_names, matches
+from gqa_convert.checkpoint.documents import require_creatable
+from gqa_convert.checkpoint.manifest import MANIFEST, SWEEP_SUMMARY
+from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER
+from gqa_convert.errors import RefusedError
+
+LOCK = "gqa-convert.lock"
+_WRITTEN = (
+    MANIFEST,
+    SWEEP_SUMMARY,
+    TEMPLATE_FOLDER,
+    "config.json",
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    "modeling_*_gqa.py",
+    "training_log.jsonl",
+    "sweep.csv",
+    "sweep.png",
+)
+_LITTER = (".DS_Store", "__pycache__", ".ipynb_checkpoints")
+
+
+@dataclass(frozen=True)
+class Destination:
+    out: Path
+    overwrite: bool
+
+    @property
+    def work(self) -> Path:
+        return self.out.with_name(self.out.name + ".work")
+
+    def check_apart_from(self, sources: Iterable[Path], other_inputs: Iterable[Path]) -> None:
+        """Refuse a destination whose creation or replacement would touch an input."""
+        if Path.cwd().is_relative_to(self.out):
+            raise RefusedError(
+                f"Writing {self.out} would replace the current folder.", "Give a new folder as OUT."
+            )
+        folders = list(sources)
+        linked = [file for folder in folders for file in folder.iterdir() if file.is_symlink()]
+        for path in (*folders, *linked, *other_inputs):
+            for ours in (self.out, self.work):
+                if path.resolve().is_relative_to(ours):
+                    raise RefusedError(
+                        f"Writing {ours} would replace the input {path}.", "Choose another OUT."
+                    )
+        for folder in folders:
+            if self.out.is_relative_to(folder):
+                raise RefusedError(
+                    f"{self.out} is inside the source {folder}.", "Choose an OUT beside it."
+                )
+
+    def check_work_is_ours(self) -> None:
+        require_creatable(self.out)
+        if self.work.exists() and not (
+            self.work.is_dir() and ((self.work / LOCK).exists() or not any(self.work.iterdir()))
+        ):
+            raise RefusedError(
+                f"{self.work} exists and is not this program's work folder.",
+                "Move it or choose another OUT.",
+            )
+
+    def check_free(self) -> None:
+        self.check_work_is_ours()
+        if self.out.is_mount():
+            raise RefusedError(
+                f"{self.out} is a mount point, which cannot be replaced.",
+                "Give a new folder inside it.",
+            )
+        if not self.out.exists() or (self.out.is_dir() and not any(self.out.iterdir())):
+            return
+        if not any((self.out / name).is_file() for name in (MANIFEST, SWEEP_SUMMARY)):
+            raise RefusedError(
+                f"{self.out} exists and is not an output of gqa-convert.", "Choose another OUT."
+            )
+        if not self.overwrite:
+            raise RefusedError(f"{self.out} exists.", "Choose another OUT, or add --overwrite.")
+        if added := _added_to(self.out):
+            raise RefusedError(
+                f"{self.out} also holds {', '.join(added[:5])}, which gqa-convert did not write.",
+                "Move that out of the way, or choose another OUT.",
+            )
+
+
+def _added_to(output: Path) -> list[str]:
+    names = {path.name for path in output.iterdir()}
+    inner = []
+    if SWEEP_SUMMARY in names and (output / "model").is_dir():
+        names.remove("model")
+        inner = [f"model/{name}" for name in _added_to(output / "model")]
+    others = names - set(companion_names(names))
+    return sorted(name for name in others if not matches(name, _WRITTEN + _LITTER)) + inner
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def require_disk(path: Path, needed: int) -> None:
+    free = shutil.disk_usage(nearest_folder(path)).free
+    if needed > free:
+        raise RefusedError(
+            f"This needs {needed / 1e6:,.0f} MB at {path}, and {free / 1e6:,.0f} MB are free.",
+            "Free some space or use another disk.",
+        )

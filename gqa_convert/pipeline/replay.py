@@ -1,0 +1,85 @@
+"""`run`: does what a recipe says, or repeats the steps in an output's manifest."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gqa_convert.checkpoint.manifest import Manifest, Origin, Step, read_manifest
+from gqa_convert.errors import RefusedError
+from gqa_convert.pipeline import commands
+from gqa_convert.pipeline.origins import locate_data, locate_model
+from gqa_convert.pipeline.preparation import NOT_RECORDED
+from gqa_convert.pipeline.recipes import read_recipe, validated
+from gqa_convert.recipe import Convert, Run, Uptrain
+from gqa_convert.report.files import check_report, reporting
+from gqa_convert.results import Output
+
+T = TypeVar("T")
+
+
+def run(settings: Run) -> Output:
+    path = Path(settings.recipe).expanduser()
+    if not path.is_file():
+        raise RefusedError(f"The recipe {path} is not a file.", "Give a YAML recipe or a manifest.")
+    flags = {
+        key: value
+        for key, value in vars(settings).items()
+        if value and key not in ("recipe", "report")
+    }
+    jobs = _steps(path, flags) if path.suffix.lower() == ".json" else [read_recipe(path, flags)]
+    for job in jobs if settings.report else ():
+        check_report(settings.report or "", job)
+    for job in jobs[:1] if settings.dry_run else jobs:
+        role: commands.Role = "recipe" if job is jobs[-1] else "step"
+        if isinstance(job, Convert):
+            result = reporting(partial(commands.convert, role=role), job)
+        else:
+            result = commands.uptrain(job, role)
+    return result
+
+
+def _steps(path: Path, flags: dict[str, Any]) -> list[Convert | Uptrain]:
+    """Each step but the last is kept as OUT.step1 and so on."""
+    manifest = read_manifest(path)
+    if "out" not in flags:
+        raise RefusedError("A manifest holds no paths.", "Add --out.")
+    jobs: list[Convert | Uptrain] = []
+    for number, step in enumerate(manifest.steps, start=1):
+        # Manifests come from strangers, so one must not be able to push or to write anywhere.
+        if foreign := sorted(step.settings.keys() & NOT_RECORDED):
+            raise RefusedError(
+                f"{path} sets {', '.join(foreign)}, which no real manifest does.",
+                "Get it again from its output, or write a YAML recipe.",
+            )
+        data = flags.get("data") or [_found(locate_data(one), one, "--data") for one in step.data]
+        values = step.settings | flags | {"data": data}
+        if jobs:
+            values["model"] = jobs[-1].out
+        elif "model" not in flags:
+            origin = manifest.source
+            source = _found(locate_model(origin), origin, "--model")
+            values |= {"model": source.store.repo or source.store.folder, "revision": origin.commit}
+        if number < len(manifest.steps):
+            values["out"] = f"{flags['out']}.step{number}"
+        if step.command == "uptrain":
+            values["teacher"] = _teacher(step, manifest, inherited=bool(jobs))
+            jobs.append(validated(Uptrain, values, path))
+        else:
+            jobs.append(validated(Convert, values, path))
+    return jobs
+
+
+def _teacher(step: Step, manifest: Manifest, inherited: bool) -> Path | None:
+    """None leaves it to the manifest of the step before."""
+    teacher = step.teacher
+    if teacher is None or (inherited and teacher.identity == manifest.source.identity):
+        return None
+    return _found(locate_model(teacher), teacher, "it back").fetched().store.folder
+
+
+def _found(place: T | None, origin: Origin, remedy: str) -> T:
+    if place is None:
+        raise RefusedError(
+            f"{origin.name} was a local input, and has moved or changed.", f"Give {remedy}."
+        )
+    return place
