@@ -54,6 +54,7 @@ def inspect(settings: Inspect) -> Inspection:
         head_dim=layout.head_dim,
         dtype=DTYPES[model.checkpoint.dtype][0],
         parameters=model.whole(model.checkpoint).parameters or None,
+        weight_bytes=model.whole(model.checkpoint).nbytes or None,
         context=context,
         batch=settings.batch,
         cache_dtype=cache_dtype,

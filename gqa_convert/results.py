@@ -46,6 +46,7 @@ class Inspection(Result):
     head_dim: int
     dtype: str
     parameters: int | None  # unknown for `.bin` files
+    weight_bytes: int | None
     context: int
     batch: int
     cache_dtype: str

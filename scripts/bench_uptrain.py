@@ -24,14 +24,15 @@ def test_perplexity(name):
     return cli("eval", scratch / name, *words).result["perplexity"]
 
 
-def convert(name, words):
-    words = f"--kv-heads 6 --context 512 --max-kl 99 {words}".split()
-    return cli("convert", PYTHIA, scratch / name, *words, *FLAGS).result["quality"]["perplexity"]
+def convert(name, *words):
+    cli("convert", PYTHIA, scratch / name, "--kv-heads", 6, "--context", 512, *words, *FLAGS)
 
 
 def paper(tokens, rate):
-    recipe = "--method mean --loss lm --train all"
-    return convert("paper", f"{recipe} --uptrain-tokens {tokens} --learning-rate {rate}")
+    """Its last held-out perplexity, whichever state was closest to the source."""
+    recipe = ("--method", "mean", "--loss", "lm", "--train", "all", "--max-kl", 99)
+    convert("paper", *recipe, "--uptrain-tokens", tokens, "--learning-rate", rate)
+    return curve("paper")[-1][1]
 
 
 def manifest(name):
@@ -48,11 +49,11 @@ if "quality" in parts:
     report("200k tokens", f"{run}, {run.result['training']}")
     report("its quality", quality(scratch / "uptrained", test, scratch), "wiki 41, copy 0.88")
 if "paper" in parts:
-    trials = {rate: paper("24k", rate) for rate in (3e-5, 1e-4, 3e-4)}
+    trials = {rate: paper("24k", rate) for rate in (1e-5, 3e-5, 1e-4)}
     report("the paper's recipe, held-out perplexity after 24k tokens by rate", trials)
     paper("200k", min(trials, key=trials.get))
     report("the paper's recipe, 200k tokens", test_perplexity("paper"))
-    convert("tenth", "--calibration-tokens 8k")
+    convert("tenth", "--calibration-tokens", "8k")
     report("fit alone, 8k tokens", test_perplexity("tenth"), "the same with 20k")
 if "plain" in parts:
     plain = baseline("distill", fitted, PYTHIA, valid, PLAIN_STEPS, PLAIN_RATE)

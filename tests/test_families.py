@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from tiny import (
     edit_json,
     load,
@@ -26,6 +27,7 @@ from gqa_convert.runner.passes import Batch, final_states
 from gqa_convert.runner.stream import open_shelf
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-3}
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 CPU = torch.device("cpu")
 SHORT = {"context": 64, "calibration_tokens": 1024}
 
@@ -74,7 +76,10 @@ def assert_decodes(folder, kv_heads):
     mask[1, :5] = 0
     made = model.generate(tokens, attention_mask=mask, **options)
     cache = next(value for value in made.values() if hasattr(value, "layers"))
-    assert {layer.keys.shape[1] for layer in cache.layers} == {kv_heads}
+    if getattr(model.config, "new_decoder_architecture", False) and VERSION < (5, 25):
+        assert "use 5.25 or later" in str(gqa_convert.inspect(folder).notes)
+    else:
+        assert {layer.keys.shape[1] for layer in cache.layers} == {kv_heads}
     for row, padding in enumerate((0, 5)):
         whole = model(made.sequences[row : row + 1, padding:-1]).logits[0, -3:]
         assert_close(torch.stack(made.logits)[:, row], whole, **CLOSE)

@@ -1,5 +1,6 @@
 """`eval`, the gates and `bench`."""
 
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -157,7 +158,9 @@ def test_different_tokenizers_are_refused(llama, tmp_path):
         gqa_convert.evaluate(llama, reference=tmp_path / "other")
 
 
-def test_bench_measures_the_real_cache(llama, pooled):
+def test_bench_measures_the_real_cache(llama, pooled, monkeypatch):
+    # With equal times, the choice between the two routes does not depend on this machine.
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
     words = (
         "bench",
         pooled,

@@ -56,7 +56,7 @@ FILES = {
     "semicolons.csv": as_csv(delimiter=";").encode(),
     "blank rows.csv": ("\r\n" + as_csv() + "\r\n,\r\n").encode(),
     "crlf.csv": as_csv(lineterminator="\n").replace("\n", "\r\n").encode(),
-    "a.tsv": as_csv("Review", delimiter="\t").encode(),
+    "a.tsv": as_csv("Body", delimiter="\t").encode(),
     "数据 [1].jsonl": as_jsonl().encode(),
     "windows.JSONL": as_jsonl("\r\n\r\n").encode("utf-8-sig"),
     "a.jsonl.gz": gzip.compress(as_jsonl().encode()),
@@ -85,6 +85,7 @@ def test_parquet_and_folders_give_the_same_text(tokens, tmp_path):
     "row",
     [
         {"messages": CHAT},
+        {"messages": [CHAT[0] | {"role": "User ", "name": "Ann"}, CHAT[1] | {"weight": 1}]},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
     ],
 )
@@ -110,6 +111,8 @@ def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
         ("a.csv", "text\ncafé".encode("cp1252"), "not UTF-8"),
         ("a.csv", b"text\nunquoted, so shifted\nagain, here\n", "more cells"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "cannot be read"),
+        ("a.csv", b"Export,\nid,text\n1,words\n", "not its column names"),
+        ("a.csv", b"date,text\n2024-03-15,\n", "no obvious text column"),
         ("a.parquet", b"no", "cannot be read"),
     ],
 )

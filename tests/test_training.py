@@ -12,7 +12,19 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import save_file
-from tiny import cli, command, load, read_json, same_weights, save_tiny, some_tokens, tensors
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny import (
+    TEMPLATE,
+    cli,
+    command,
+    load,
+    prose,
+    read_json,
+    same_weights,
+    save_tiny,
+    some_tokens,
+    tensors,
+)
 
 import gqa_convert
 from gqa_convert import RefusedError
@@ -136,6 +148,23 @@ def test_lm_needs_no_teacher_and_short_text_is_repeated(llama, text, out, tmp_pa
     assert training["measure"] == "loss"
     assert training["held_out_after"] < training["held_out_before"]
     assert f"used {training['data_repeats']:.1f} times" in result.stderr
+
+
+def test_a_base_model_learns_chats_through_a_template_put_in_its_folder(pooled, out, tmp_path):
+    student = shutil.copytree(pooled, tmp_path / "student")
+    rows = [{"messages": [{"role": "user", "content": prose(40, seed)}]} for seed in range(40)]
+    (chats := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(RefusedError, match=r"put a chat_template\.jinja"):
+        gqa_convert.uptrain(student, out, tokens=2000, data=[chats])
+    (student / "chat_template.jinja").write_text(TEMPLATE)
+    assert gqa_convert.uptrain(student, out, tokens=2000, data=[chats]).training.best_step
+    assert (out / "chat_template.jinja").read_text() == TEMPLATE
+
+
+def test_a_tracker_gets_the_log(pooled, text, out):
+    result = gqa_convert.uptrain(pooled, out, tokens=999, data=[text], tracker="tensorboard")
+    events = EventAccumulator(f"{out}.logs/gqa-convert").Reload()
+    assert len(events.Scalars("loss")) == result.training.steps
 
 
 def test_a_diverging_run_returns_its_input(fitted, text, out):

@@ -91,9 +91,9 @@ def _folder_store(folder: Path) -> Store:
 
 
 def _hub_store(repo: str, revision: str | None) -> Store:
-    from httpx2 import TransportError
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import httpx
 
     with _hub_errors(repo):
         try:
@@ -103,7 +103,7 @@ def _hub_store(repo: str, revision: str | None) -> Store:
             return Store(Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo)
         try:
             files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
-        except (TransportError, ConnectionError):
+        except (httpx.TransportError, ConnectionError):
             progress.note(
                 f"The Hub cannot be reached, so only the cached files of {repo} are used."
             )
@@ -114,8 +114,8 @@ def _hub_store(repo: str, revision: str | None) -> Store:
 
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
-    from httpx2 import TransportError
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
 
     try:
         yield
@@ -138,5 +138,10 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a Hub model that you can read.",
             "Check the name; for a private repo, run `hf auth login`.",
         ) from error
-    except (errors.SafetensorsParsingError, TransportError, ConnectionError, TimeoutError) as error:
+    except (
+        errors.SafetensorsParsingError,
+        httpx.TransportError,
+        ConnectionError,
+        TimeoutError,
+    ) as error:
         raise GqaError(f"Reading {repo} failed: {first_line(error)}.", "Run again.") from error

@@ -34,7 +34,11 @@ def runtime_notes(layout: Layout, model: Model) -> list[str]:
     notes.append(f"vLLM: use a tensor-parallel size that divides the KV heads; {beyond}.")
     if family.model_type == "phi":
         notes.append("vLLM: old releases ignore the KV heads of phi.")
-    return [*notes, f"llama.cpp and {family.model_type}: {family.llama_cpp}."]
+    if family.model_type == "falcon" and family.kv_key != "multi_query":
+        notes.append(
+            "transformers: use 5.25 or later; 5.23 caches falcon's K and V per query head."
+        )
+    return [*notes, f"llama.cpp, for a {family.model_type} model: {family.llama_cpp}."]
 
 
 def list_families() -> Families:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from httpx2 import TransportError
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import (
+    httpx,
+    validate_repo_id,  # type: ignore[attr-defined]
+)
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
@@ -21,7 +23,7 @@ from gqa_convert.recipe import Push
 from gqa_convert.results import Publication
 
 RETRY_SECONDS = (1, 4, 15, 45)
-_PASSING_FAULTS = (TransportError, ConnectionError, TimeoutError)
+_PASSING_FAULTS = (httpx.TransportError, ConnectionError, TimeoutError)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to the repo."
 _METADATA = re.compile(rb"(?s)\A\s*---.*?\n---")
 

@@ -85,7 +85,7 @@ def uptrain(settings: Uptrain, role: Role = "command") -> Output:
     identity = Identity.of("uptrain", settings, sources, data)
     finished = claim(destination, identity, settings, role != "command" or bool(settings.push))
     lengths = plan.check_lengths(model.layout, settings.context, "normal")
-    supply = open_supply(teacher or model, settings, data)
+    supply = open_supply(teacher or model, settings, data, reader=model)
 
     from gqa_convert.training.course import plan_course
 

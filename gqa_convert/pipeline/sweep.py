@@ -55,6 +55,9 @@ def sweep(settings: Sweep) -> SweepResult:
     targets = [plan.target_layout(model, count, settings.custom_code) for count in counts]
     destination = destination_for(settings, settings.out, [model.source], data)
     identity = Identity.of("sweep", settings, [model.source], data)
+    made = (_as_convert(identity, count).made(destination.out / MODEL) for count in counts)
+    if destination.work.exists() and any(made):  # a kill during the last clean-up
+        destination = replace(destination, overwrite=True)
     claim(destination, identity, settings, reuse=False)
     supply, size = open_supply(model, settings, data), plan.element_bytes(model.checkpoint)
     check = Check(
@@ -123,6 +126,11 @@ def _name(count: int) -> str:
     return f"kv-heads-{count}"
 
 
+def _as_convert(identity: Identity, count: int) -> Identity:
+    """A model's manifest says how `convert` makes that one model."""
+    return replace(identity, command="convert", settings=identity.settings | {"kv_heads": count})
+
+
 def _open(work: Work, count: int) -> Model:
     return open_model(open_source(work.path(_name(count))))
 
@@ -132,11 +140,7 @@ def _convert_all(
 ) -> None:
     missing = [count for count in counts if not work.path(_name(count)).exists()]
     for merged in conversion.merge(model, missing, settings, check.supply, work):
-        # The manifest says how `convert` makes this one model.
-        own = replace(
-            identity, command="convert", settings=identity.settings | {"kv_heads": merged.kv_heads}
-        )
-        step = own.step(plan.calibration_tokens(model, settings))
+        step = _as_convert(identity, merged.kv_heads).step(plan.calibration_tokens(model, settings))
         conversion.save(model, merged, step, work, _name(merged.kv_heads), settings.max_shard_size)
 
 

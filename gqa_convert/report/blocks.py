@@ -58,8 +58,15 @@ def percent(value: float | None, error: float | None = None) -> str:
     return f"{value:.1%}" + (f" ± {error:.1%}" if error is not None else "")
 
 
-def scaled(count: float, unit: str = "B") -> str:
+def scaled(size: float) -> str:
     """Decimal units: 1 MB is a million bytes."""
-    prefixes = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
-    prefix, scale = next((one for one in prefixes if count >= one[1]), ("", 1))
-    return f"{count / scale:,.{1 if prefix else 0}f} {prefix}{unit}".strip()
+    return _prefixed(size, (" B", " kB", " MB", " GB", " TB"))
+
+
+def count(number: float) -> str:
+    return _prefixed(number, ("", "k", "M", "B", "T"))
+
+
+def _prefixed(number: float, units: Sequence[str]) -> str:
+    power = max(n for n in range(len(units)) if n == 0 or number >= 1000**n)
+    return f"{number / 1000**power:,.{1 if power else 0}f}{units[power]}"

@@ -3,7 +3,7 @@
 from functools import singledispatch
 
 from gqa_convert import results
-from gqa_convert.report.blocks import Block, Table, figure, percent, scaled
+from gqa_convert.report.blocks import Block, Table, count, figure, percent, scaled
 from gqa_convert.report.quality import details, gate_table, quality_table, verdict_line
 
 
@@ -14,7 +14,11 @@ def describe(result: results.Result) -> list[Block]:
 
 @describe.register
 def _inspection(result: results.Inspection) -> list[Block]:
-    size = f"{scaled(result.parameters, '')} parameters, " if result.parameters else ""
+    weights = result.dtype
+    if result.parameters and result.weight_bytes:
+        weights = (
+            f"{count(result.parameters)} parameters in {weights} ({scaled(result.weight_bytes)})"
+        )
     header = [
         "KV heads",
         "Per token",
@@ -36,13 +40,13 @@ def _inspection(result: results.Inspection) -> list[Block]:
                     one.cache_bytes_8bit,
                 ),
             ),
-            scaled(one.parameters_saved, ""),
+            count(one.parameters_saved),
             ",".join(map(str, one.tensor_parallel)),
         ]
         for one in result.choices
     ]
     return [
-        f"{result.model}: {result.model_type}, {size}{result.dtype}. {result.layers} layers, "
+        f"{result.model}: {result.model_type}, {weights}. {result.layers} layers, "
         f"each with {result.heads} query and {result.kv_heads} KV heads of {result.head_dim}.",
         f"Cache in {result.cache_dtype} at {result.context:,} tokens, batch {result.batch}:",
         Table(header, rows),
@@ -138,7 +142,7 @@ def _benchmark(result: results.Benchmark) -> list[Block]:
     ]
     rows = [
         [
-            *(f"{count:,}" for count in (one.kv_heads, one.context, one.batch)),
+            *(f"{size:,}" for size in (one.kv_heads, one.context, one.batch)),
             f"{one.prefill_tokens_per_second:,.0f}",
             f"{one.decode_tokens_per_second:,.1f}",
             scaled(one.cache_bytes),

@@ -25,6 +25,7 @@ _USUAL = (
     "code",
 )
 _ROLES = {"human": "user", "gpt": "assistant"}
+_UNNAMED = "Unnamed: "  # what pandas calls a column with an empty heading
 _ROWS_TO_JUDGE = 100
 _PROSE_LENGTH = 40
 
@@ -33,6 +34,8 @@ Row = Mapping[str, Any]
 
 def documents(source: Path | str, column: str | None) -> Iterator[Document]:
     """`source` is a table file, or a Hub data set as OWNER/NAME[:CONFIG[:SPLIT]]."""
+    if isinstance(source, Path) and not source.stat().st_size:
+        return
     rows = _rows(source)
     first = list(itertools.islice(rows, _ROWS_TO_JUDGE))
     if not first:
@@ -62,7 +65,7 @@ def _rows(source: Path | str) -> Iterator[Row]:
                 and isinstance(source, Path)
                 and table_kind(source) == "csv"
             ):
-                raise ValueError("its rows have more cells than its header")
+                raise ValueError("its rows have more cells than its first line, the header")
             if any(value not in (None, "") for value in row.values()):
                 yield row
     except UnicodeError:
@@ -98,20 +101,31 @@ def _hub(name: str) -> Any:
     return datasets.load_dataset(repo, config or None, split=split or "train", streaming=True)
 
 
-def _conversation(value: Any) -> list[dict[str, Any]] | None:
-    if isinstance(value, str) and value.startswith("[{"):  # how a CSV cell holds one
+def _decoded(value: Any) -> Any:
+    """A CSV cell holds a conversation as JSON, and Arrow does so for messages of unlike shapes."""
+    if isinstance(value, str) and value.startswith(("[{", "{")):
         with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
+            return json.loads(value)
+    return value
+
+
+def _conversation(value: Any) -> list[dict[str, Any]] | None:
+    value = _decoded(value)
+    turns = list(map(_decoded, value)) if isinstance(value, list) else []
+    if not (turns and all(isinstance(one, dict) for one in turns)):
         return None
-    if all({"from", "value"} <= one.keys() for one in value):
-        return [
-            {"role": _ROLES.get(one["from"], one["from"]), "content": one["value"]} for one in value
-        ]
-    if not all("role" in one for one in value):
+    if all({"from", "value"} <= one.keys() for one in turns):
+        turns = [{"role": one["from"], "content": one["value"]} for one in turns]
+    if not all(isinstance(one.get("role"), str) for one in turns):
         return None
+    return list(map(_message, turns))
+
+
+def _message(turn: Row) -> dict[str, Any]:
+    role = turn["role"].strip().lower()
     # Arrow gives every message every key, and templates test for a key's presence.
-    return [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in value]
+    given = {key: value for key, value in turn.items() if value is not None}
+    return {"content": ""} | given | {"role": _ROLES.get(role, role)}
 
 
 def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
@@ -126,9 +140,18 @@ def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
         found = [asked] if asked in found else found
         cause = f"{source} has no text column {asked}"
     else:
-        usual = [name for word in _USUAL for name in candidates if name.strip().lower() == word]
+        usual = [name for word in _USUAL for name in names if name.strip().lower() == word]
         long = [name for name in candidates if sizes[name] >= _PROSE_LENGTH]
-        found = usual[:1] or long or candidates
+        if any(name.startswith(_UNNAMED) for name in long) or (
+            not usual
+            and any(str(one).lower() in _USUAL for row in rows[:3] for one in row.values())
+        ):
+            raise RefusedError(
+                f"The first row of {source} is not its column names.",
+                "Remove the rows above them, or name the column with --text-column.",
+            )
+        # Short strings beside other columns are more likely dates or labels than the text.
+        found = [name for name in usual if sizes[name]][:1] or long or names
         cause = f"{source} has no obvious text column"
     if len(found) != 1:
         listed = ", ".join(name[:40] for name in (candidates or names)[:20])

@@ -89,7 +89,7 @@ class Tokens:
         if not self.chats:
             raise RefusedError(
                 f"The data holds conversations, but {self._source.name} has no chat template.",
-                "Give plain text, or a model with a chat template.",
+                "Give plain text, or put a chat_template.jinja in the model's folder.",
             )
         try:
             text = self.tokenizer.apply_chat_template(

@@ -133,7 +133,7 @@ class Course:
             texts = {"own": own, "sampled": own.new_empty(0)}
             if self.teacher and extra:
                 device = hardware.pick_device(settings.device)
-                samples = Samples(self.teacher, self.supply.tokens, settings.seed, device)
+                samples = Samples(self.teacher, Tokens(self.teacher.source), settings.seed, device)
                 texts["sampled"] = samples.fresh(extra, used)
             with atomically(path) as scratch:
                 save_file(texts, scratch)
@@ -162,7 +162,7 @@ def plan_course(
     if teacher and teacher is not model:
         if (teacher.layout.layers, teacher.layout.hidden) != (layout.layers, layout.hidden):
             raise RefusedError("The teacher differs in layers or width.", "Use the model's source.")
-        supply.tokens.require_same_as(Tokens(model.source))
+        Tokens(teacher.source).require_same_as(Tokens(model.source))
     lengths = plan.lengths_for(layout, settings.context, None, _HELD_OUT_WINDOWS)
     seq_len = plan.lengths_for(layout, lengths.context, settings.seq_len, 1).seq_len
     if tokens < seq_len:
