@@ -10,9 +10,10 @@ from dataclasses import Field, dataclass, fields
 from typing import Any, ParamSpec, TypeVar
 
 from gqa_convert import recipe, results
+from gqa_convert.settings import Settings
 
 P = ParamSpec("P")
-S = TypeVar("S", bound=recipe.Settings)
+S = TypeVar("S", bound=Settings)
 R = TypeVar("R", bound=results.Result)
 
 
@@ -131,8 +132,8 @@ def run(settings: recipe.Run) -> results.Output:
     return replay.run(settings)
 
 
-@_command("families", recipe.Settings)
-def list_families(_: recipe.Settings) -> results.Families:
+@_command("families", Settings)
+def list_families(_: Settings) -> results.Families:
     """List the supported model types."""
     from gqa_convert.families import runtimes
 

@@ -4,16 +4,12 @@ Flags, recipe keys and keyword arguments are all made from these fields. They ar
 dataclasses because `--help` and `inspect` have no time to import a validation library.
 """
 
-import math
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, Field, dataclass, field, fields
-from decimal import Decimal
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal
 
-from gqa_convert.errors import RefusedError
+from gqa_convert.settings import Settings, about
 
 Method = Literal["fit", "mean", "first", "random"]
 Effort = Literal["quick", "normal", "thorough"]
@@ -23,102 +19,26 @@ CONTEXT_CAP = 8192
 SEQ_LEN = 512
 _MOST_TOKENS = 10**9
 _MOST_POSITIONS = 2**24
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
-_BYTE_SUFFIXES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
-
-def parse_count(text: str | int) -> int:
-    """Read 250k, 1.5M, 5GB or 2GiB as a whole number."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([a-z]*)", str(text).lower().replace("_", ""))
-    scale = (_SUFFIXES | _BYTE_SUFFIXES).get(match[2]) if match else None
-    if match is None or scale is None or (Decimal(match[1]) * scale) % 1:
-        raise ValueError(f"{text!r} is not a whole number such as 512, 250k, 5M or 2GB")
-    return int(Decimal(match[1]) * scale)
-
-
-def is_count(item: Field[Any]) -> bool:
-    return int in (item.type, *get_args(item.type))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _about(text: str, low: float | None = None, high: float = math.inf) -> dict[str, Any]:
-    return {"help": text, "low": low, "high": high}
-
-
-_MODEL = _about("A checkpoint folder or a Hub id.")
-_OUT = _about("The folder to create.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Checks types, choices and ranges, alike for flags, recipes and Python calls."""
-
-    def __post_init__(self) -> None:
-        for item in fields(self):
-            value = getattr(self, item.name)
-            if get_origin(item.type) is Sequence:
-                value = tuple(_checked(item, one) for one in _listed(item, value))
-            elif value is not None or item.default is not None:
-                value = _checked(item, value)
-            object.__setattr__(self, item.name, value)
-
-
-def _listed(item: Field[Any], value: Any) -> list[Any]:
-    if value is None:
-        return []
-    values = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    if not is_count(item):
-        return list(values)
-    return [part.strip() for one in values for part in str(one).split(",")]
-
-
-def _checked(item: Field[Any], value: Any) -> Any:
-    name, kinds = flag(item.name) if item.kw_only else item.name.upper(), get_args(item.type)
-    if is_count(item):
-        try:
-            value = parse_count(value)
-        except ValueError as error:
-            raise RefusedError(f"{name}: {error}.", "Correct it.") from None
-    elif get_origin(item.type) is Literal:
-        if value not in kinds:
-            raise RefusedError(f"{name} cannot be {value!r}.", f"Use {', '.join(kinds)}.")
-    elif item.type is bool:
-        # Any other value would count by its truth, and "false" would make a repo public.
-        if not isinstance(value, bool):
-            raise RefusedError(f"{name} cannot be {value!r}.", "Use True or False.")
-    elif float in kinds:
-        if not isinstance(value, Real):
-            raise RefusedError(f"{name} cannot be {value!r}.", "Give a number.")
-        value = float(value)
-    elif not isinstance(value, str | Path):
-        raise RefusedError(f"{name} cannot be {value!r}.", "Give a string.")
-    elif value == "":
-        raise RefusedError(f"{name} is empty.", "Give it a value.")
-    low, high = item.metadata["low"], item.metadata["high"]
-    if low is not None and not low <= value <= high:
-        limit = f"from {low:,} to {high:,}" if high < math.inf else f"of {low} or more"
-        raise RefusedError(f"{name} cannot be {value}.", f"Give a value {limit}.")
-    return value
+_MODEL = about("A checkpoint folder or a Hub id.")
+_OUT = about("The folder to create.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pinned(Settings):
-    revision: str | None = field(default=None, metadata=_about("Branch, tag or commit of MODEL."))
+    revision: str | None = field(default=None, metadata=about("Branch, tag or commit of MODEL."))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compute(Pinned):
-    device: str = field(default="auto", metadata=_about("cpu, cuda, cuda:N or auto."))
-    seed: int = field(default=0, metadata=_about("Makes the run repeatable.", 0, 2**32 - 1))
+    device: str = field(default="auto", metadata=about("cpu, cuda, cuda:N or auto."))
+    seed: int = field(default=0, metadata=about("Makes the run repeatable.", 0, 2**32 - 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compared(Compute):
     reference: Location | None = field(
-        default=None, metadata=_about("The model to compare with, usually the source.")
+        default=None, metadata=about("The model to compare with, usually the source.")
     )
 
 
@@ -126,15 +46,15 @@ class Compared(Compute):
 class Text(Settings):
     data: Sequence[Location] = field(
         default=(),
-        metadata=_about(
+        metadata=about(
             "A text file, folder, JSONL, JSON, CSV or Parquet file, or a Hub data set as "
             "OWNER/NAME[:CONFIG[:SPLIT]]. Repeatable. Default: text sampled from the model."
         ),
     )
-    text_column: str | None = field(default=None, metadata=_about("The column that holds text."))
+    text_column: str | None = field(default=None, metadata=about("The column that holds text."))
     context: int | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             f"The length to aim at and to judge. Default: the model's, at most {CONTEXT_CAP:,}.",
             32,
             _MOST_POSITIONS,
@@ -145,13 +65,13 @@ class Text(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Gates(Settings):
     max_kl: float | None = field(
-        default=None, metadata=_about("Gate: highest mean KL from the reference, in nats.", 0)
+        default=None, metadata=about("Gate: highest mean KL from the reference, in nats.", 0)
     )
     max_ppl_ratio: float | None = field(
-        default=None, metadata=_about("Gate: highest perplexity over the reference's.", 0)
+        default=None, metadata=about("Gate: highest perplexity over the reference's.", 0)
     )
     min_retrieval: float | None = field(
-        default=None, metadata=_about("Gate: lowest share of the reference's retrieval.", 0, 1)
+        default=None, metadata=about("Gate: lowest share of the reference's retrieval.", 0, 1)
     )
 
     @property
@@ -162,25 +82,25 @@ class Gates(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Reported(Settings):
     report: Location | None = field(
-        default=None, metadata=_about("Also write the result to this Markdown file.")
+        default=None, metadata=about("Also write the result to this Markdown file.")
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rehearsed(Settings):
-    dry_run: bool = field(default=False, metadata=_about("Check and show the plan; do nothing."))
+    dry_run: bool = field(default=False, metadata=about("Check and show the plan; do nothing."))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Replacing(Rehearsed):
     overwrite: bool = field(
-        default=False, metadata=_about("Replace an earlier output, or the model in a Hub repo.")
+        default=False, metadata=about("Replace an earlier output, or the model in a Hub repo.")
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Restartable(Replacing):
-    restart: bool = field(default=False, metadata=_about("Discard unfinished work in OUT.work."))
+    restart: bool = field(default=False, metadata=about("Discard unfinished work in OUT.work."))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,61 +108,59 @@ class Job(Restartable, Gates, Text, Compute):
     """What every command that writes a model shares."""
 
     max_shard_size: int = field(
-        default=5 * 10**9, metadata=_about("Largest weight file, in bytes (such as 2GB).", 1)
+        default=5 * 10**9, metadata=about("Largest weight file, in bytes (such as 2GB).", 1)
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Merging(Settings):
-    method: Method = field(default="fit", metadata=_about("How a group's heads become one."))
-    effort: Effort = field(default="normal", metadata=_about("Time spent on `fit`."))
+    method: Method = field(default="fit", metadata=about("How a group's heads become one."))
+    effort: Effort = field(default="normal", metadata=about("Time spent on `fit`."))
     calibration_tokens: int | None = field(
         default=None,
-        metadata=_about("Tokens that `fit` learns from. Default: by effort and size.", 1024, 10**8),
+        metadata=about("Tokens that `fit` learns from. Default: by effort and size.", 1024, 10**8),
     )
     custom_code: bool = field(
         default=False,
-        metadata=_about("Allow a gpt2 or opt output that needs trust_remote_code to load."),
+        metadata=about("Allow a gpt2 or opt output that needs trust_remote_code to load."),
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
     loss: Literal["distill", "lm"] = field(
-        default="distill", metadata=_about("Uptrain on KL to the teacher, or on the next token.")
+        default="distill", metadata=about("Uptrain on KL to the teacher, or on the next token.")
     )
     train: Literal["attention", "all"] = field(
-        default="attention", metadata=_about("The weights to uptrain.")
+        default="attention", metadata=about("The weights to uptrain.")
     )
     learning_rate: float | None = field(
-        default=None, metadata=_about("Peak rate. Default: by the size of the weights.", 1e-9, 10)
+        default=None, metadata=about("Peak rate. Default: by the size of the weights.", 1e-9, 10)
     )
     seq_len: int | None = field(
         default=None,
-        metadata=_about(f"Usual uptraining window. Default: {SEQ_LEN}.", 32, _MOST_POSITIONS),
+        metadata=about(f"Usual uptraining window. Default: {SEQ_LEN}.", 32, _MOST_POSITIONS),
     )
     batch_tokens: int | None = field(
-        default=None, metadata=_about("Tokens per update. Default: by the budget.", 32, 10**8)
+        default=None, metadata=about("Tokens per update. Default: by the budget.", 32, 10**8)
     )
     tracker: str | None = field(
-        default=None, metadata=_about("An accelerate tracker, such as tensorboard or wandb.")
+        default=None, metadata=about("An accelerate tracker, such as tensorboard or wandb.")
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Publishing(Replacing):
-    public: bool = field(default=False, metadata=_about("Allow a public repo."))
-    allow_poor: bool = field(
-        default=False, metadata=_about("Push a collapsed or unmeasured model.")
-    )
-    create_pr: bool = field(default=False, metadata=_about("Push as a pull request."))
+    public: bool = field(default=False, metadata=about("Allow a public repo."))
+    allow_poor: bool = field(default=False, metadata=about("Push a collapsed or unmeasured model."))
+    create_pr: bool = field(default=False, metadata=about("Push as a pull request."))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelJob(Reported, Publishing, Training, Job):
     """A job whose result is one model."""
 
-    push: str | None = field(default=None, metadata=_about("Push the result to this Hub repo."))
+    push: str | None = field(default=None, metadata=about("Push the result to this Hub repo."))
 
 
 @dataclass(frozen=True)
@@ -250,9 +168,9 @@ class Convert(ModelJob, Merging):
     model: Location = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
-    kv_heads: int = field(metadata=_about("KV heads of the output. Must divide the source's."))
+    kv_heads: int = field(metadata=about("KV heads of the output. Must divide the source's."))
     uptrain_tokens: int = field(
-        default=0, metadata=_about("Then uptrain on this many tokens.", 0, _MOST_TOKENS)
+        default=0, metadata=about("Then uptrain on this many tokens.", 0, _MOST_TOKENS)
     )
 
 
@@ -261,9 +179,9 @@ class Uptrain(ModelJob):
     model: Location = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
-    tokens: int = field(metadata=_about("Tokens to train on.", 1, _MOST_TOKENS))
+    tokens: int = field(metadata=about("Tokens to train on.", 1, _MOST_TOKENS))
     teacher: Location | None = field(
-        default=None, metadata=_about("Default: the source that MODEL's manifest names.")
+        default=None, metadata=about("Default: the source that MODEL's manifest names.")
     )
 
 
@@ -273,7 +191,7 @@ class Sweep(Job, Merging):
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
     kv_heads: Sequence[int] = field(
-        default=(), metadata=_about("KV heads to try, as a list. Default: K/2, K/4, K/8 and 1.")
+        default=(), metadata=about("KV heads to try, as a list. Default: K/2, K/4, K/8 and 1.")
     )
 
 
@@ -283,15 +201,15 @@ class Inspect(Pinned):
     _: KW_ONLY
     context: int | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             f"Tokens in the cache. Default: the model's, at most {CONTEXT_CAP:,}.",
             1,
             _MOST_POSITIONS,
         ),
     )
-    batch: int = field(default=1, metadata=_about("Sequences in the cache.", 1, 10**6))
+    batch: int = field(default=1, metadata=about("Sequences in the cache.", 1, 10**6))
     cache_dtype: Literal["auto", "fp32", "fp16", "bf16", "fp8", "int8"] = field(
-        default="auto", metadata=_about("Type of the cache; auto is the weights' type.")
+        default="auto", metadata=about("Type of the cache; auto is the weights' type.")
     )
 
 
@@ -304,16 +222,16 @@ class Verify(Compared):
 class Evaluate(Reported, Gates, Text, Compared):
     model: Location = field(metadata=_MODEL)
     _: KW_ONLY
-    windows: int = field(default=8, metadata=_about("Windows of text to score.", 1, 10**5))
+    windows: int = field(default=8, metadata=about("Windows of text to score.", 1, 10**5))
     seq_len: int | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             f"Tokens per window (default {SEQ_LEN}). If given, it is also the default --context.",
             32,
             _MOST_POSITIONS,
         ),
     )
-    samples: bool = field(default=False, metadata=_about("Show both models' continuations."))
+    samples: bool = field(default=False, metadata=about("Show both models' continuations."))
 
 
 @dataclass(frozen=True)
@@ -322,27 +240,27 @@ class Bench(Compared):
     _: KW_ONLY
     context: Sequence[int] = field(
         default=(),
-        metadata=_about(
+        metadata=about(
             f"Cache lengths, as a list. Default: 256 and the model's, at most {CONTEXT_CAP:,}.",
             32,
             _MOST_POSITIONS,
         ),
     )
-    batch: Sequence[int] = field(default=(1,), metadata=_about("Batch sizes, as a list.", 1, 10**5))
+    batch: Sequence[int] = field(default=(1,), metadata=about("Batch sizes, as a list.", 1, 10**5))
 
 
 @dataclass(frozen=True)
 class Push(Publishing):
-    folder: Location = field(metadata=_about("An output of gqa-convert."))
-    repo: str = field(metadata=_about("The Hub repo, as OWNER/NAME."))
+    folder: Location = field(metadata=about("An output of gqa-convert."))
+    repo: str = field(metadata=about("The Hub repo, as OWNER/NAME."))
     _: KW_ONLY
-    revision: str | None = field(default=None, metadata=_about("The branch to push to."))
+    revision: str | None = field(default=None, metadata=about("The branch to push to."))
 
 
 @dataclass(frozen=True)
 class Run(Reported, Restartable):
-    recipe: Location = field(metadata=_about("A YAML recipe, or an output's gqa_convert.json."))
+    recipe: Location = field(metadata=about("A YAML recipe, or an output's gqa_convert.json."))
     _: KW_ONLY
-    out: Location | None = field(default=None, metadata=_about("Replaces the recipe's out."))
-    model: Location | None = field(default=None, metadata=_about("Replaces the recipe's model."))
-    data: Sequence[Location] = field(default=(), metadata=_about("Replaces the recipe's data."))
+    out: Location | None = field(default=None, metadata=about("Replaces the recipe's out."))
+    model: Location | None = field(default=None, metadata=about("Replaces the recipe's model."))
+    data: Sequence[Location] = field(default=(), metadata=about("Replaces the recipe's data."))

@@ -2,8 +2,8 @@
 
 Usage:
   check_runtimes.py transformers SCRATCH PYTHON   every family, here and in PYTHON's transformers
-  check_runtimes.py llama.cpp SCRATCH TEXT MODEL...   llama-type models; needs the gguf package
-                                                      and llama.cpp's programs on the PATH
+  check_runtimes.py llama.cpp SCRATCH CONVERTER TEXT MODEL...
+      needs llama.cpp's programs on the PATH; CONVERTER is its convert_hf_to_gguf.py
   check_runtimes.py harness SCRATCH MODEL         needs lm-evaluation-harness
 """
 
@@ -17,6 +17,7 @@ import torch
 from harness import report
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+DEPTH = 4096
 LOGITS = """
 import json, sys, torch, transformers as t
 found = {}
@@ -83,62 +84,17 @@ def across_versions(scratch, python):
     sys.exit(bool(faults))
 
 
-def write_gguf(folder, path):
-    """Just enough for a llama with SmolLM2's tokenizer. Users run llama.cpp's own converter."""
-    import gguf
-    from safetensors.torch import load_file
-
-    config = json.loads((folder / "config.json").read_text())
-    bpe = json.loads((folder / "tokenizer.json").read_text("utf-8"))["model"]
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges(
-        [one if isinstance(one, str) else " ".join(one) for one in bpe["merges"]]
-    )
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, saved in load_file(folder / "model.safetensors").items():
-        tensor, target = saved, names.get_name(name, try_suffixes=(".weight",))
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE pairs neighbours
-            tensor = saved.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        if tensor.ndim == 1:
-            writer.add_tensor(target, tensor.float().numpy())
-        else:
-            writer.add_tensor(
-                target,
-                tensor.bfloat16().view(torch.uint8).numpy(),
-                raw_dtype=gguf.GGMLQuantizationType.BF16,
-            )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def output_of(*words):
     run = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True)
     return run.stdout + run.stderr
 
 
 @torch.no_grad()
-def in_llama_cpp(scratch, text, *models):
+def in_llama_cpp(scratch, converter, text, *models):
     sample, path = scratch / "text.txt", scratch / "model.gguf"
     sample.write_text(Path(text).read_text("utf-8")[:20_000], "utf-8")
     for folder in map(Path, models):
-        write_gguf(folder, path)
+        output_of(sys.executable, converter, folder, "--outfile", path, "--outtype", "f16")
         log = output_of(
             "llama-perplexity", "-m", path, "-f", sample, "-c", 512, "-b", 512, "--chunks", 2, "-v"
         )
@@ -153,24 +109,9 @@ def in_llama_cpp(scratch, text, *models):
             f"{re.search(r'PPL = ([0-9.]+)', log)[1]}; transformers {ours:.4f}",
         )
         report("  cache at 512 tokens", re.search(r"kv_cache: size = +([0-9.]+ MiB)", log)[1])
-        speed = output_of(
-            "llama-bench",
-            "-m",
-            path,
-            "-p",
-            0,
-            "-n",
-            16,
-            "-d",
-            2048,
-            "-fa",
-            0,
-            "-r",
-            1,
-            "-o",
-            "jsonl",
-        )
-        report("  tokens/s after 2,048", re.search(r'"avg_ts": ([0-9.]+)', speed)[1])
+        words = f"-p 0 -n 24 -d 0,{DEPTH} -r 3 -t {torch.get_num_threads()} -o jsonl".split()
+        speeds = re.findall(r'"avg_ts": ([0-9.]+)', output_of("llama-bench", "-m", path, *words))
+        report(f"  tokens/s after 0 and {DEPTH:,} tokens", ", ".join(speeds))
         path.unlink()
 
 

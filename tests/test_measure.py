@@ -11,12 +11,15 @@ from tiny import cli, load, save_tiny, tiny_tokenizer
 
 import gqa_convert
 from gqa_convert.checkpoint.source import open_source
+from gqa_convert.families.model import open_model
 from gqa_convert.measure.gates import apply_gates
 from gqa_convert.measure.scores import Scores
 from gqa_convert.measure.suite import build_suite
 from gqa_convert.measure.summary import Sheet, summarise, verdict
 from gqa_convert.plan import Lengths
 from gqa_convert.recipe import Gates
+from gqa_convert.runner import placement
+from gqa_convert.runner.network import Network
 from gqa_convert.text.data import find_data
 from gqa_convert.text.supply import data_supply
 from gqa_convert.text.tokens import Tokens
@@ -193,3 +196,18 @@ def test_bench_measures_the_real_cache(llama, pooled, monkeypatch):
 def test_bench_says_when_keys_are_copied(tmp_path):
     eager = save_tiny(tmp_path / "gemma2", "gemma2", num_key_value_heads=2)
     assert "copies K and V" in gqa_convert.bench(eager, context=[32]).notes[-1]
+
+
+@pytest.mark.parametrize("row", ["llama", "gpt_bigcode"])
+def test_a_model_too_large_for_one_gpu_is_spread_by_whole_blocks(row, tmp_path, monkeypatch):
+    source = open_model(open_source(save_tiny(tmp_path / "source", row)))
+    network = Network(source.checkpoint, torch.device("cuda"), torch.float32)
+    monkeypatch.setattr(placement, "gpus", lambda _: [0, 1])
+    monkeypatch.setattr(placement, "free_memory", lambda _: source.checkpoint.nbytes)
+    monkeypatch.setattr(placement, "get_balanced_memory", lambda _, room, **__: room)
+    monkeypatch.setattr(placement, "infer_auto_device_map", lambda *_, **__: {"0": 0, "1": 1})
+    found = placement.device_map(network, placement.place(network, 0.8))
+    assert found[f"{network.path}.1"] == 1
+    assert not any(other.startswith(f"{name}.") for name in found for other in found)
+    for name, _ in network.module.named_parameters():
+        assert name.startswith(tuple(f"{owner}." for owner in found))

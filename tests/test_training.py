@@ -31,7 +31,8 @@ from gqa_convert import RefusedError
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.families.model import open_model
 from gqa_convert.runner.passes import Batch
-from gqa_convert.training.pair import Objective, load_pair
+from gqa_convert.training.objective import Objective
+from gqa_convert.training.pair import load_pair
 from gqa_convert.training.precision import narrow
 from gqa_convert.training.selection import Standing, holds_up
 

@@ -10,7 +10,7 @@ from typing import Any
 from gqa_convert.checkpoint.destination import LOCK, Destination
 from gqa_convert.checkpoint.documents import PARTIAL, flush, read_object, write_object
 from gqa_convert.errors import RefusedError
-from gqa_convert.recipe import flag
+from gqa_convert.settings import flag
 
 _JOB = "job.json"
 _SCRATCH = "scratch"

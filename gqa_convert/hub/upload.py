@@ -1,33 +1,24 @@
 """`push`: one atomic commit, private by default, checked before anything is sent."""
 
 import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import (
-    httpx,
     validate_repo_id,  # type: ignore[attr-defined]
 )
 
-from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.errors import GqaError, RefusedError, first_line
+from gqa_convert.errors import RefusedError
 from gqa_convert.families.model import open_model
 from gqa_convert.hub.contents import CARD, files_to_push, model_files, stale_files
+from gqa_convert.hub.retry import LOG_IN, persisting
 from gqa_convert.recipe import Push
 from gqa_convert.results import Publication
 
-RETRY_SECONDS = (1, 4, 15, 45)
-_PASSING_FAULTS = (httpx.TransportError, ConnectionError, TimeoutError)
-_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to the repo."
 _METADATA = re.compile(rb"(?s)\A\s*---.*?\n---")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ def check_before_work(settings: Push, sources: list[str], raw: bool, finished: b
     if raw and not settings.allow_poor:
         raise _unmeasured()
     folder = Path(settings.folder).expanduser() if finished else None
-    repo = _persisting(lambda: _examine(HfApi(), settings, folder, in_passing=True))
+    repo = persisting(lambda: _examine(HfApi(), settings, folder, in_passing=True))
     return Publication(
         repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True
     )
@@ -86,7 +77,7 @@ def push(settings: Push, in_passing: bool = False) -> Publication:
             dry_run=settings.dry_run,
         )
 
-    return _persisting(attempt)
+    return persisting(attempt)
 
 
 def _require_other_repo(repo: str, sources: list[str]) -> None:
@@ -117,10 +108,10 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
     except errors.HFValidationError:
         raise RefusedError(f"{name} is not a repo name.", "Give it as OWNER/NAME.") from None
     if not get_token():
-        raise RefusedError("There is no Hub token.", _LOG_IN)
+        raise RefusedError("There is no Hub token.", LOG_IN)
     account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise RefusedError("The Hub token may only read.", _LOG_IN)
+        raise RefusedError("The Hub token may only read.", LOG_IN)
     try:
         info = api.model_info(name)
     except errors.RepositoryNotFoundError:
@@ -177,47 +168,3 @@ def _commit(
         create_pr=settings.create_pr,
     )
     return commit.pr_url
-
-
-def _persisting(call: Callable[[], T]) -> T:
-    """Retry what may pass, and explain the rest."""
-    waits = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return call()
-        except errors.OfflineModeIsEnabled:
-            raise RefusedError("The Hub client is offline.", "Unset HF_HUB_OFFLINE.") from None
-        except (
-            errors.HfHubHTTPError,
-            RuntimeError,
-            ValueError,
-            *_PASSING_FAULTS,
-            PermissionError,
-        ) as error:
-            # The client wraps a failed file upload in a RuntimeError.
-            cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
-            status = (
-                cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-            )
-            if isinstance(cause, PermissionError):
-                if cause.filename:
-                    raise
-                status = 403  # Xet's own refusal
-            if status in (401, 403):
-                reason = (
-                    "does not accept the token"
-                    if status == 401
-                    else "forbids this token to write there"
-                )
-                raise RefusedError(f"The Hub {reason} ({status}).", _LOG_IN) from error
-            if not (isinstance(cause, _PASSING_FAULTS) or (status or 0) >= 429):
-                raise GqaError(
-                    f"The Hub rejected the push: {first_line(cause)}.", "Check the repo."
-                ) from error
-            problem = f"The Hub answered {status}" if status else "The connection to the Hub failed"
-            if (wait := next(waits, None)) is None:
-                raise GqaError(
-                    f"{problem}, {len(RETRY_SECONDS) + 1} times.", "Try again later."
-                ) from error
-            progress.note(f"{problem}; trying again in {wait} s.")
-            time.sleep(wait)

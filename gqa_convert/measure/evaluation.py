@@ -19,6 +19,7 @@ from gqa_convert.results import Evaluation, Sample
 from gqa_convert.runner.decoding import continue_prompts
 from gqa_convert.runner.hardware import pick_device, require_memory
 from gqa_convert.runner.network import Network
+from gqa_convert.runner.placement import whole
 from gqa_convert.runner.stream import open_shelf
 from gqa_convert.text import starts
 from gqa_convert.text.data import find_data
@@ -84,7 +85,7 @@ def _samples(models: list[Model], tokens: Tokens, device: torch.device) -> list[
 
     def continuations(model: Model) -> list[str]:
         length = min(max(map(len, prompts)) + _SAMPLE_TOKENS, model.layout.positions)
-        module = Network(model.as_saved, device, on_trial=True).whole()
+        module = whole(Network(model.as_saved, device, on_trial=True))
         rows = continue_prompts(
             module, prompts, length, lambda logits, _: logits.argmax(-1), lambda _: None
         )

@@ -3,8 +3,9 @@
 import math
 
 from gqa_convert.errors import GateError
-from gqa_convert.recipe import Gates, flag
+from gqa_convert.recipe import Gates
 from gqa_convert.results import Gate, Quality, Result
+from gqa_convert.settings import flag
 
 COLLAPSED_RATIO = 10.0
 _COLLAPSE = "not_collapsed"

@@ -20,6 +20,7 @@ from gqa_convert.results import Benchmark, Timing
 from gqa_convert.runner import hardware
 from gqa_convert.runner.decoding import Decoder
 from gqa_convert.runner.network import Network
+from gqa_convert.runner.placement import whole
 
 PREFILL = 256
 _STEPS = 7
@@ -67,7 +68,7 @@ def time_model(
 ) -> list[Timing]:
     network = Network(checkpoint, device)
     cached = max(context * batch for context, batch in cases)
-    module = network.whole(beside=cached * layout.cache_bytes_per_token(network.dtype.itemsize))
+    module = whole(network, beside=cached * layout.cache_bytes_per_token(network.dtype.itemsize))
     timings = []
     with progress.task(f"Timing {layout.kv_heads} KV heads", len(cases)) as advance:
         for context, batch in cases:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gqa_convert.checkpoint.manifest import Manifest
 from gqa_convert.recipe import Convert, Uptrain
+from gqa_convert.settings import flag
 
 _FIRST_UPTRAINING = 2 * 10**6
 
@@ -25,6 +26,9 @@ def advice(
         f"{out.rstrip('/')}-uptrained",
     ]
     words += [word for one in settings.data for word in ("--data", str(one))]
+    for name in ("text_column", "context"):
+        if (value := getattr(settings, name)) is not None:
+            words += [flag(name), str(value)]
     uptrain = shlex.join([*words, "--tokens", f"{tokens // 10**6}M"])
     if manifest.only_pooled and (quality is None or quality.verdict != "close"):
         state = "It was not measured, and will" if quality is None else "It will"

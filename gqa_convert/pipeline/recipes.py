@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import RefusedError, first_line
-from gqa_convert.recipe import Convert, Gates, Uptrain, is_count, parse_count
+from gqa_convert.recipe import Convert, Gates, Uptrain
+from gqa_convert.settings import is_count, parse_count
 from gqa_convert.text.data import is_hub_data, not_utf8
 
 MAX_RECIPE_BYTES = 2**16

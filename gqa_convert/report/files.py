@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from gqa_convert.checkpoint.documents import atomically, require_creatable
 from gqa_convert.errors import GqaError, RefusedError
-from gqa_convert.recipe import Location, Settings
+from gqa_convert.recipe import Location
 from gqa_convert.results import Result
+from gqa_convert.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 R = TypeVar("R", bound=Result)

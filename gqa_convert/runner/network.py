@@ -1,6 +1,5 @@
 """`Network`: transformers' model for a `Checkpoint`, with only the needed weights in memory."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,8 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from accelerate import dispatch_model, infer_auto_device_map, init_empty_weights
-from accelerate.utils import get_balanced_memory
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as checkpointed
 from transformers import core_model_loading as loading
@@ -22,7 +20,7 @@ from gqa_convert.errors import RefusedError
 from gqa_convert.families.calls import Call, EnoughError, main_output, replaced
 from gqa_convert.families.record import RESTORE_CONFIG
 from gqa_convert.families.stock import build, find_blocks, quiet
-from gqa_convert.runner.hardware import compute_dtype, free_memory, gpus
+from gqa_convert.runner.hardware import compute_dtype
 
 OUTER = -1  # the piece that is not a block: embeddings, final norm and head
 
@@ -139,53 +137,6 @@ class Network:
             yield
         finally:
             self.release(piece)
-
-    @property
-    def _nbytes(self) -> int:
-        return self.checkpoint.parameters * self.dtype.itemsize
-
-    def placement(self, share: float) -> dict[int, torch.device]:
-        """A device for each piece, with the weights in at most `share` of each GPU's memory."""
-        pieces = range(OUTER, len(self.blocks))
-        if len(gpus(self.device)) < 2 or self._nbytes < share * free_memory(self.device):
-            return dict.fromkeys(pieces, self.device)
-        room = {i: int(share * free_memory(torch.device("cuda", i))) for i in gpus(self.device)}
-        # The outer weights are tied to each other, so they all stay on the first GPU.
-        room[0] -= (
-            sum(self.checkpoint.tensors[name].numel for name in self._saved[OUTER])
-            * self.dtype.itemsize
-        )
-        whole = [type(self.blocks[0]).__name__]
-        room = get_balanced_memory(self.blocks, room, no_split_module_classes=whole)
-        found = infer_auto_device_map(self.blocks, room, whole, clean_result=False)
-        if not all(isinstance(index, int) for index in found.values()):
-            raise RefusedError("The model does not fit on these GPUs.", "Use more or larger ones.")
-        blocks = {int(name): torch.device("cuda", index) for name, index in found.items()}
-        return {OUTER: torch.device("cuda", 0), **blocks}
-
-    def dispatch(self, placement: dict[int, torch.device]) -> None:
-        """Have accelerate move activations between the GPUs of loaded pieces."""
-        if len(set(placement.values())) == 1:
-            return
-        device_map = {f"{self.path}.{i}": placement[i].index for i in range(len(self.blocks))}
-        for name, _ in (
-            *self.module.named_parameters(remove_duplicate=False),
-            *self.module.named_buffers(),
-        ):
-            owner = name.rpartition(".")[0]
-            # Naming a module that holds the blocks would tie all their hooks to its GPU.
-            if self._piece(name) == OUTER and not self.path.startswith(f"{owner}."):
-                device_map[owner] = placement[OUTER].index
-        dispatch_model(self.module, device_map)
-
-    def whole(self, beside: int = 0) -> Any:
-        """The module with all its weights, placed to leave room for `beside` more bytes."""
-        gc.collect()  # a model that was spread over GPUs lingers in reference cycles
-        placement = self.placement(min(self._nbytes / (self._nbytes + beside), 0.8))
-        for piece, device in placement.items():
-            self.load(piece, device)
-        self.dispatch(placement)
-        return self.module
 
     def inputs(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         inputs: dict[str, Any] = {

@@ -18,6 +18,7 @@ from gqa_convert.families.model import Model
 from gqa_convert.runner.decoding import continue_prompts
 from gqa_convert.runner.hardware import compute_dtype, free_memory, require_memory
 from gqa_convert.runner.network import Network
+from gqa_convert.runner.placement import whole
 from gqa_convert.text import starts
 from gqa_convert.text.tokens import Tokens
 
@@ -72,7 +73,7 @@ class Samples:
         if not missing:
             return
         self.memory_needed(**counts)
-        module = Network(self._model.fetched().checkpoint, self._device).whole()
+        module = whole(Network(self._model.fetched().checkpoint, self._device))
         room = free_memory(self._device) // 2 // self._row_bytes()
         batches = -(-len(missing) // max(min(room, _MOST_ROWS[self._device.type]), 1))
         size = -(-len(missing) // batches)

@@ -23,7 +23,8 @@ from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
 from gqa_convert.runner.hardware import has_fast_bf16, pick_device
 from gqa_convert.training import selection, state
-from gqa_convert.training.pair import Objective, load_pair
+from gqa_convert.training.objective import Objective
+from gqa_convert.training.pair import load_pair
 from gqa_convert.training.precision import narrow
 from gqa_convert.training.task import Task, launched
 

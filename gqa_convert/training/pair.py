@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gqa_convert.families.model import Model
-from gqa_convert.measure.scores import chunk_rows
 from gqa_convert.runner.network import OUTER, Network
-from gqa_convert.runner.passes import Batch
+from gqa_convert.runner.placement import dispatch, place
 
 
 @dataclass(frozen=True)
@@ -29,21 +28,21 @@ def load_pair(
     """`weight_share` is the part of the job's memory that the student's own weights take."""
     ours = Network(student.checkpoint, device)
     theirs = Network(teacher.checkpoint, device, ours.dtype) if teacher else None
-    placement = ours.placement(weight_share)
+    placement = place(ours, weight_share)
     attention = f".{student.layout.family.attention}."
-    for piece, place in placement.items():
-        ours.load(piece, place)
+    for piece, target in placement.items():
+        ours.load(piece, target)
         for name, weight in ours.weights(piece):
             if train == "all" or (piece != OUTER and attention in name):
                 # The master copy. Autocast rounds it for each matmul.
                 weight.data = weight.data.float()
                 weight.requires_grad_(True)
         if theirs and piece < len(theirs.blocks):
-            theirs.load(piece, place)
+            theirs.load(piece, target)
             _share(dict(ours.weights(piece)), theirs.weights(piece))
-    ours.dispatch(placement)
+    dispatch(ours, placement)
     if theirs:
-        theirs.dispatch(placement)
+        dispatch(theirs, placement)
     trained = {name: one for name, one in ours.module.named_parameters() if one.requires_grad}
     return Pair(ours, theirs, trained)
 
@@ -53,71 +52,3 @@ def _share(ours: dict[str, nn.Parameter], theirs: Iterator[tuple[str, nn.Paramet
         twin = ours.get(name)
         if twin is not None and not twin.requires_grad and torch.equal(twin, weight):
             weight.data = twin.data
-
-
-class Objective(nn.Module):
-    """The loss of one batch. It never holds more than one chunk of logits."""
-
-    def __init__(self, pair: Pair, distill: bool, recompute_above: int) -> None:
-        super().__init__()
-        self.module = pair.student.module
-        self._student = pair.student
-        self._teacher = pair.teacher if distill else None
-        self._recompute_above = recompute_above
-        self._outer = list(
-            {one: None for _, one in pair.student.weights(OUTER) if one.requires_grad}
-        )
-
-    def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
-        """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
-        with torch.no_grad():
-            wanted = (
-                _predicting(self._teacher, batch, False)
-                if self._teacher
-                else batch.tokens[:, 1:].flatten()
-            )
-        hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
-        total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
-        inner: list[Tensor] = []
-        outer: dict[Tensor, Tensor] = {}
-        for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
-            logits = self._student.logits(part.requires_grad_())
-            loss, slope = self._loss(logits, target)
-            first, *rest = torch.autograd.grad(
-                logits, [part, *self._outer], slope, allow_unused=True
-            )
-            inner.append(first)
-            for weight, gradient in zip(self._outer, rest, strict=True):
-                if gradient is not None:
-                    outer[weight] = outer[weight].add_(gradient) if weight in outer else gradient
-            total += loss
-        # One backward pass through this applies every chunk's gradient, as data parallelism needs.
-        pairs = [(hidden, torch.cat(inner)), *outer.items()]
-        terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
-        return torch.stack(terms).sum() * scale, total
-
-    @torch.no_grad()
-    def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss and its gradient, which autograd would take twice the passes to find."""
-        if self._teacher is None:
-            ours, wanted = (
-                logits.log_softmax(-1, dtype=torch.float32),
-                target.to(logits.device)[:, None],
-            )
-            loss = -ours.gather(1, wanted).sum()
-            return loss, ours.exp_().scatter_add_(1, wanted, -torch.ones_like(ours[:, :1]))
-        taught = self._teacher.logits(target)
-        # Embedding tables are often padded to different sizes.
-        width = min(logits.shape[1], taught.shape[1])
-        ours, theirs = (
-            one[:, :width].log_softmax(-1, dtype=torch.float32) for one in (logits, taught)
-        )
-        chances = theirs.exp()
-        loss = theirs.sub_(ours).mul_(chances).sum()
-        slope = ours.exp_().sub_(chances)
-        padding = logits.shape[1] - width
-        return loss, nn.functional.pad(slope, (0, padding)) if padding else slope
-
-
-def _predicting(network: Network, batch: Batch, recompute: bool) -> Tensor:
-    return network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1].flatten(0, 1)
