@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import PYTHIA, baseline, cli, quality, report
 
 PLAIN_STEPS = 48
-PLAIN_RATE = 1e-5
+PLAIN_RATE = 4e-6  # the best of 4e-6, 1e-5 and 3e-5
 
 wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
 parts = sys.argv[3:] or ["quality", "paper", "plain", "plot"]
@@ -58,7 +58,7 @@ if "paper" in parts:
 if "plain" in parts:
     plain = baseline("distill", fitted, PYTHIA, valid, PLAIN_STEPS, PLAIN_RATE)
     report(f"plain loop, {PLAIN_STEPS} windows", f"{plain}, held-out KL {plain.result['kl']:.4f}")
-    for steps in (PLAIN_STEPS, PLAIN_STEPS * 3 // 2, PLAIN_STEPS * 2):
+    for steps in range(PLAIN_STEPS, 3 * PLAIN_STEPS, PLAIN_STEPS // 4):
         words = ("--tokens", steps * 512, "--context", 512)
         ours = cli("uptrain", fitted, scratch / "short", *words, *FLAGS)
         report(

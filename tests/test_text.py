@@ -62,6 +62,8 @@ FILES = {
     "a.jsonl.gz": gzip.compress(as_jsonl().encode()),
     "a.csv.gz": gzip.compress(as_csv(delimiter=";").encode()),
     "a.json": json.dumps([{"text": row} for row in ROWS], indent=2).encode(),
+    "BOM.JSON.gz": gzip.compress(json.dumps([{"text": row} for row in ROWS]).encode("utf-8-sig")),
+    "lines.json": as_jsonl().encode(),
     "strings.json": json.dumps(ROWS).encode(),
 }
 

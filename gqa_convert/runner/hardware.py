@@ -1,5 +1,7 @@
 """Devices, the types to compute in, and how much memory there is."""
 
+import ctypes
+import gc
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,6 +75,13 @@ def free_memory(device: torch.device, spread: bool = False) -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, limit - int(psutil.Process().memory_info().rss))
     return free
+
+
+def release_memory() -> None:
+    """Call after dropping a whole model, so that the next stage does not pile on top of it."""
+    gc.collect()  # accelerate's hooks and wrappers hold a model in reference cycles
+    with suppress(AttributeError):  # glibc keeps what was freed; other C libraries lack this
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_memory(needed: int, device: torch.device, job: str, remedy: str, spread: bool) -> None:

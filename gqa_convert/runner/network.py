@@ -80,8 +80,9 @@ class Network:
         settings = LoadStateDictConfig(
             device_map={"": device}, dtype=self.dtype, weight_mapping=self._conversions
         )
-        with quiet():
+        with quiet(), self._reduced_to(piece):
             loading.convert_and_load_state_dict_in_model(self.module, state, settings)
+            buffers = list(self.module.named_buffers()) if device.type != "cpu" else []
         if piece == OUTER:
             self._tie()
         for name in self._own[piece]:
@@ -93,9 +94,19 @@ class Network:
                 raise RefusedError(
                     f"The weight {name} is not finite.", "Use a checkpoint without NaN or infinity."
                 )
-        for name, buffer in list(self.module.named_buffers()) if device.type != "cpu" else ():
+        for name, buffer in buffers:
             if self._piece(name) == piece:
                 setattr(*self._owner(name), buffer.to(device))
+
+    @contextmanager
+    def _reduced_to(self, piece: int) -> Iterator[None]:
+        """The loader walks the whole module, which for every block would take quadratic time."""
+        kept = {} if piece == OUTER else {str(piece): self.blocks[piece]}
+        self.module.set_submodule(self.path, nn.ModuleDict(kept))
+        try:
+            yield
+        finally:
+            self.module.set_submodule(self.path, self.blocks)
 
     def _tie(self) -> None:
         embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()

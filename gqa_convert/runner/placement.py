@@ -1,6 +1,5 @@
 """Loads a whole `Network`, spread over several GPUs where one is not enough."""
 
-import gc
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_balanced_memory
 
 from gqa_convert.errors import RefusedError
-from gqa_convert.runner.hardware import free_memory, gpus
+from gqa_convert.runner.hardware import free_memory, gpus, release_memory
 from gqa_convert.runner.network import OUTER, Network
 
 _FULLEST = 0.8
@@ -18,7 +17,7 @@ Placement = dict[int, torch.device]
 
 def whole(network: Network, beside: int = 0) -> Any:
     """The module with all its weights, placed to leave room for `beside` more bytes."""
-    gc.collect()  # a model that was spread over GPUs lingers in reference cycles
+    release_memory()
     placement = place(network, min(_nbytes(network) / (_nbytes(network) + beside), _FULLEST))
     for piece, device in placement.items():
         network.load(piece, device)

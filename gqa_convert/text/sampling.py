@@ -1,6 +1,5 @@
 """Text sampled from a model itself: seeded, and cached by model and settings."""
 
-import gc
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from gqa_convert.checkpoint.cache import cache_folder
 from gqa_convert.checkpoint.documents import atomically, digest
 from gqa_convert.families.model import Model
 from gqa_convert.runner.decoding import continue_prompts
-from gqa_convert.runner.hardware import compute_dtype, free_memory, require_memory
+from gqa_convert.runner.hardware import compute_dtype, free_memory, release_memory, require_memory
 from gqa_convert.runner.network import Network
 from gqa_convert.runner.placement import whole
 from gqa_convert.text import starts
@@ -91,7 +90,7 @@ class Samples:
                 with suppress(OSError, SafetensorError), atomically(self._file) as scratch:
                     save_file(dict(self._rows), scratch)
         del module
-        gc.collect()  # a model that was spread over GPUs lingers in reference cycles
+        release_memory()
 
     def take(self, part: str, count: int) -> Tensor:
         self.prepare(**{part: count})

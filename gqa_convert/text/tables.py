@@ -4,12 +4,14 @@ import glob
 import gzip
 import itertools
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import datasets
+import ijson
 
 from gqa_convert.errors import RefusedError, first_line
 from gqa_convert.text.data import Document, not_utf8, table_kind
@@ -83,11 +85,30 @@ def _rows(source: Path | str) -> Iterator[Row]:
         datasets.logging.set_verbosity(level)
 
 
+def _opened(path: Path, mode: str, **options: str) -> Any:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **options)
+
+
+def _is_array(path: Path) -> bool:
+    with _opened(path, "rb") as stream:
+        return bool(stream.read(4096).removeprefix(BOM_UTF8).lstrip().startswith(b"["))
+
+
+def _array_rows(path: Path) -> Iterator[Row]:
+    """datasets would hold all of a JSON array, at ten times the file's size."""
+    with _opened(path, "rb") as stream:
+        stream.seek(len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8))
+        for item in ijson.items(stream, "item", use_float=True):
+            yield item if isinstance(item, dict) else {"text": item}
+
+
 def _file(path: Path) -> Any:
     kind, options = table_kind(path), dict[str, Any]()
+    if kind == "json" and _is_array(path):
+        return _array_rows(path)
     if kind == "csv":
-        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
+        with _opened(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
             header = next((line for line in stream if line.strip()), "")
         separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
         options = {"sep": separator, "na_filter": False}

@@ -1,6 +1,5 @@
 """A training run from its plan to its output: memory, text, the loop and the written model."""
 
-import gc
 import shutil
 from dataclasses import dataclass, replace
 
@@ -95,7 +94,7 @@ class Course:
                     "Put OUT and HF_HOME on a disk that all share, under the same paths.",
                 )
         position, steps = train(task)
-        gc.collect()  # accelerate's wrappers hold the models in cycles
+        hardware.release_memory()
         summary = TrainingSummary(
             tokens=position.tokens,
             steps=steps,

@@ -35,11 +35,7 @@ class Objective(nn.Module):
         inner: list[Tensor] = []
         outer: dict[Tensor, Tensor] = {}
         for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
-            logits = self._student.logits(part.requires_grad_())
-            loss, slope = self._loss(logits, target)
-            first, *rest = torch.autograd.grad(
-                logits, [part, *self._outer], slope, allow_unused=True
-            )
+            loss, (first, *rest) = self._chunk(part.requires_grad_(), target)
             inner.append(first)
             for weight, gradient in zip(self._outer, rest, strict=True):
                 if gradient is not None:
@@ -50,27 +46,33 @@ class Objective(nn.Module):
         terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
         return torch.stack(terms).sum() * scale, total
 
+    def _chunk(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        logits = self._student.logits(hidden)
+        loss, slope = self._loss(logits, target)
+        return loss, torch.autograd.grad(logits, [hidden, *self._outer], slope, allow_unused=True)
+
     @torch.no_grad()
     def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss and its gradient, which autograd would take twice the passes to find."""
         if self._teacher is None:
-            ours, wanted = (
-                logits.log_softmax(-1, dtype=torch.float32),
-                target.to(logits.device)[:, None],
-            )
+            ours, wanted = _log_chances(logits), target.to(logits.device)[:, None]
             loss = -ours.gather(1, wanted).sum()
             return loss, ours.exp_().scatter_add_(1, wanted, -torch.ones_like(ours[:, :1]))
         taught = self._teacher.logits(target)
         # Embedding tables are often padded to different sizes.
         width = min(logits.shape[1], taught.shape[1])
-        ours, theirs = (
-            one[:, :width].log_softmax(-1, dtype=torch.float32) for one in (logits, taught)
-        )
+        ours, theirs = _log_chances(logits[:, :width]), _log_chances(taught[:, :width])
         chances = theirs.exp()
         loss = theirs.sub_(ours).mul_(chances).sum()
         slope = ours.exp_().sub_(chances)
         padding = logits.shape[1] - width
         return loss, nn.functional.pad(slope, (0, padding)) if padding else slope
+
+
+def _log_chances(logits: Tensor) -> Tensor:
+    """In place where it can be: fresh memory of this size costs more than the arithmetic."""
+    wide = logits.detach().float().contiguous()
+    return torch.log_softmax(wide, -1, out=wide)
 
 
 def _predicting(network: Network, batch: Batch, recompute: bool) -> Tensor:
