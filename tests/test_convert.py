@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from tiny import cli, edit_json, load, read_json, same_weights, save_tiny, tensors
+from tiny import cli, edit_json, load, process, read_json, same_weights, save_tiny, tensors
 
 import gqa_convert
 
@@ -204,7 +205,11 @@ REFUSALS = {
     ),
     "does not generate text": _config(architectures=["LlamaForSequenceClassification"]),
     "its own class X": _config(auto_map={"AutoModelForCausalLM": "own.X"}),
-    "not valid JSON": lambda f: (f / "config.json").write_text("{"),
+    "not valid JSON": lambda f: (f / "config.json").write_text("[" * 10**7),
+    "at most 100,000,000": lambda f: [
+        (f / WEIGHTS).write_bytes((2**32).to_bytes(8, "little")),
+        os.truncate(f / WEIGHTS, 2**33),
+    ],
     "does not exist": shutil.rmtree,
 }
 
@@ -217,6 +222,25 @@ def test_bad_sources_are_refused_with_the_cause(why, source, out, tmp_path):
     assert why in json.loads(result.stdout)["error"]
     assert not list(tmp_path.glob("out*"))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "why",
+    ["at most 100,000,000", "not valid JSON", "from 1 to 2,048", "points outside", "not safe"],
+)
+def test_limits_hold_under_a_memory_cap(why, source, out):
+    REFUSALS[why](source)
+    result = process(
+        "convert",
+        source,
+        out,
+        "--kv-heads",
+        1,
+        "--method",
+        "mean",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30,) * 2),
+    )
+    assert (result.returncode, why in result.stderr) == (2, True), result.stderr
 
 
 @pytest.mark.parametrize(

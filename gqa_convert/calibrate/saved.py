@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.header import read_header
 from gqa_convert.checkpoint.tensors import Computed, Entry, held
-from gqa_convert.checkpoint.writer import write_files
+from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.runner.stream import Stream
 
 GROUPS = "groups"
@@ -34,8 +33,7 @@ class Saved:
         return max(self._streams(), default=0)
 
     def write_block(self, layer: int, groups: Tensor, tensors: Mapping[str, Entry]) -> None:
-        with atomically(self._block(layer, len(groups))) as scratch:
-            write_files({scratch: {**tensors, GROUPS: held(groups)}})
+        write_file(self._block(layer, len(groups)), {**tensors, GROUPS: held(groups)})
 
     def read_block(self, layer: int, kv_heads: int) -> tuple[dict[str, Entry], list[list[int]]]:
         tensors: dict[str, Entry] = dict(read_header(self._block(layer, kv_heads)))
@@ -49,8 +47,7 @@ class Saved:
                 entries[f"{name}/{index}"] = Computed(
                     like.dtype, like.shape, partial(stream.__getitem__, index)
                 )
-        with atomically(self.folder / f"streams-{finished}.safetensors") as scratch:
-            write_files({scratch: entries})
+        write_file(self.folder / f"streams-{finished}.safetensors", entries)
         for path in earlier.values():
             path.unlink()
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gqa_convert import progress
-from gqa_convert.checkpoint.documents import flush, write_object
+from gqa_convert.checkpoint.documents import atomically, flush, write_object
 from gqa_convert.checkpoint.tensors import DTYPES, Checkpoint, Entry, Stored, natural_order, rounded
 
 _CHUNK = 32 * 2**20
@@ -32,7 +32,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, max_shard_size: int) 
     names = [f"model-{i + 1:05d}-of-{len(shards):05d}.safetensors" for i in range(len(shards))]
     files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
     with progress.task("Writing", checkpoint.nbytes) as advance:
-        write_files({folder / name: shard for name, shard in files.items()}, advance)
+        _write_files({folder / name: shard for name, shard in files.items()}, advance)
     if len(files) > 1:
         weight_map = {key: name for name, shard in files.items() for key in shard}
         index = {"metadata": {"total_size": checkpoint.nbytes}, "weight_map": weight_map}
@@ -40,7 +40,13 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, max_shard_size: int) 
     write_object(folder / "config.json", checkpoint.config)
 
 
-def write_files(
+def write_file(path: Path, tensors: Mapping[str, Entry]) -> None:
+    """One file, whole or not at all."""
+    with atomically(path) as scratch:
+        _write_files({scratch: tensors})
+
+
+def _write_files(
     files: Mapping[Path, Mapping[str, Entry]], tick: progress.Tick = lambda _: None
 ) -> None:
     copies: list[tuple[Stored, _Place]] = []

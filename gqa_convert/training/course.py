@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import broadcast_object_list
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from gqa_convert import plan, progress
-from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.header import read_header
 from gqa_convert.checkpoint.manifest import Manifest, Step, manifest_of
-from gqa_convert.checkpoint.tensors import Checkpoint
+from gqa_convert.checkpoint.tensors import Checkpoint, held
 from gqa_convert.checkpoint.work import Work
+from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.errors import RefusedError
 from gqa_convert.families.layout import Layout
 from gqa_convert.families.model import Model
@@ -134,8 +134,7 @@ class Course:
                 device = hardware.pick_device(settings.device)
                 samples = Samples(self.teacher, Tokens(self.teacher.source), settings.seed, device)
                 texts["sampled"] = samples.fresh(extra, used)
-            with atomically(path) as scratch:
-                save_file(texts, scratch)
+            write_file(path, {name: held(one) for name, one in texts.items()})
         texts = load_file(path)
         repeats = (wanted - extra) / len(texts["own"])
         own = texts["own"].repeat(int(repeats) + 1)[: wanted - extra]

@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.header import read_header
 from gqa_convert.checkpoint.tensors import held
-from gqa_convert.checkpoint.writer import write_files
+from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.training.pair import Pair
 from gqa_convert.training.selection import Standing
 
@@ -39,9 +38,7 @@ def best_file(folder: Path, step: int) -> Path:
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], dtypes: Mapping[str, str]) -> None:
-    entries = {name: held(one, dtypes.get(name)) for name, one in tensors.items()}
-    with atomically(path) as scratch:
-        write_files({scratch: entries})
+    write_file(path, {name: held(one, dtypes.get(name)) for name, one in tensors.items()})
 
 
 def save_best(folder: Path, step: int, pair: Pair) -> None:
