@@ -83,5 +83,4 @@ def save(
     )
     with work.staging(name) as folder:
         model.save(merged.checkpoint, folder, max_shard_size)
-        manifest.write(folder)
-    return manifest
+        return manifest.complete(folder)

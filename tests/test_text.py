@@ -56,13 +56,17 @@ FILES = {
     "semicolons.csv": as_csv(delimiter=";").encode(),
     "blank rows.csv": ("\r\n" + as_csv() + "\r\n,\r\n").encode(),
     "crlf.csv": as_csv(lineterminator="\n").replace("\n", "\r\n").encode(),
-    "a.tsv": as_csv("Body", delimiter="\t").encode(),
+    "a.tsv": as_csv("Review", delimiter="\t").encode(),
     "数据 [1].jsonl": as_jsonl().encode(),
     "windows.JSONL": as_jsonl("\r\n\r\n").encode("utf-8-sig"),
     "a.jsonl.gz": gzip.compress(as_jsonl().encode()),
     "a.csv.gz": gzip.compress(as_csv(delimiter=";").encode()),
     "a.json": json.dumps([{"text": row} for row in ROWS], indent=2).encode(),
     "BOM.JSON.gz": gzip.compress(json.dumps([{"text": row} for row in ROWS]).encode("utf-8-sig")),
+    "nan.json": json.dumps(
+        [{"id": 2**64, "text": row, "score": float("nan") if row == "007" else 1} for row in ROWS]
+    ).encode(),
+    "short.jsonl": "\n".join(json.dumps({"id": 1, "line": row}) for row in ROWS).encode(),
     "lines.json": as_jsonl().encode(),
     "strings.json": json.dumps(ROWS).encode(),
 }
@@ -103,6 +107,8 @@ def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
     with pytest.raises(RefusedError, match=r"question, answer.*--text-column"):
         read(path, tokens)
     assert read(path, tokens, "Answer") == "a" * 50
+    path.write_text(f"category,snippet\ncode,{'s' * 50}\n")
+    assert read(path, tokens) == "s" * 50
 
 
 @pytest.mark.parametrize(
@@ -115,6 +121,8 @@ def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "cannot be read"),
         ("a.csv", b"Export,\nid,text\n1,words\n", "not its column names"),
         ("a.csv", b"date,text\n2024-03-15,\n", "no obvious text column"),
+        ("a.csv", b"score\n1\n2\n", "no obvious text column"),
+        ("a.json", b'[{"text": "a"}, {"text": ', "cannot be read"),
         ("a.parquet", b"no", "cannot be read"),
     ],
 )

@@ -51,7 +51,10 @@ def test_an_existing_out_needs_overwrite_and_must_be_ours(llama, pooled, out):
         gqa_convert.convert(llama, out, **MEAN)
     with pytest.raises(RefusedError, match=r"also holds thesis\.txt"):
         gqa_convert.convert(llama, out, overwrite=True, **MEAN)
-    (out / "thesis.txt").unlink()
+    (out / "thesis.txt").rename(out / "chat_template.jinja")
+    with pytest.raises(RefusedError, match="also holds chat_template"):
+        gqa_convert.convert(llama, out, overwrite=True, **MEAN)
+    (out / "chat_template.jinja").unlink()
     gqa_convert.convert(llama, out, kv_heads=1, method="mean", overwrite=True)
     assert read_json(out / "config.json")["num_key_value_heads"] == 1
 

@@ -5,27 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gqa_convert.checkpoint.companions import companion_names, matches
-from gqa_convert.checkpoint.documents import require_creatable
-from gqa_convert.checkpoint.manifest import MANIFEST, SWEEP_SUMMARY
-from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER
+from gqa_convert.checkpoint.companions import matches
+from gqa_convert.checkpoint.documents import PARTIAL, require_creatable
+from gqa_convert.checkpoint.manifest import MANIFEST, SWEEP_SUMMARY, read_manifest
 from gqa_convert.errors import RefusedError
 
 LOCK = "gqa-convert.lock"
-_WRITTEN = (
-    MANIFEST,
-    SWEEP_SUMMARY,
-    TEMPLATE_FOLDER,
-    "config.json",
-    "model.safetensors",
-    "model-?????-of-?????.safetensors",
-    "model.safetensors.index.json",
-    "modeling_*_gqa.py",
-    "training_log.jsonl",
-    "sweep.csv",
-    "sweep.png",
-)
-_LITTER = (".DS_Store", "__pycache__", ".ipynb_checkpoints")
+_SWEEP_FILES = (SWEEP_SUMMARY, "sweep.csv", "sweep.png", "model")
+_LITTER = (".DS_Store", "__pycache__", ".ipynb_checkpoints", f"*{PARTIAL}")
 
 
 @dataclass(frozen=True)
@@ -90,13 +77,13 @@ class Destination:
 
 
 def _added_to(output: Path) -> list[str]:
-    names = {path.name for path in output.iterdir()}
-    inner = []
-    if SWEEP_SUMMARY in names and (output / "model").is_dir():
-        names.remove("model")
+    inner, written = [], list(_SWEEP_FILES)
+    if (output / MANIFEST).is_file():
+        written = [MANIFEST, *read_manifest(output / MANIFEST).files]
+    elif (output / "model").is_dir():
         inner = [f"model/{name}" for name in _added_to(output / "model")]
-    others = names - set(companion_names(names))
-    return sorted(name for name in others if not matches(name, _WRITTEN + _LITTER)) + inner
+    others = {path.name for path in output.iterdir()} - set(written)
+    return sorted(name for name in others if not matches(name, _LITTER)) + inner
 
 
 def nearest_folder(path: Path) -> Path:

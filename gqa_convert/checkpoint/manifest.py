@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -57,6 +57,7 @@ class Manifest:
     steps: list[Step]
     inherited_data: list[str]  # identities of the corpora that the source had learned from
     earlier_sources: list[str] = field(default_factory=list)  # Hub repos behind the source
+    files: list[str] = field(default_factory=list)  # what was written beside the manifest
     quality: Quality | None = None
     head_groups: list[list[list[int]]]  # for each layer and new KV head, the source's KV heads
 
@@ -77,6 +78,12 @@ class Manifest:
     def learned_from(self) -> set[str]:
         own = {one.identity for step in self.steps if step.tokens_learned for one in step.data}
         return own | set(self.inherited_data)
+
+    def complete(self, folder: Path) -> "Manifest":
+        """Write it as the last file of a new output."""
+        manifest = replace(self, files=sorted(path.name for path in folder.iterdir()))
+        manifest.write(folder)
+        return manifest
 
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST, self)

@@ -1,5 +1,6 @@
 """`Model`: a source seen as a plain text decoder of a known family."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,12 +106,9 @@ def _require_stock_class(source: Source) -> None:
     config, model_type = source.config, str(source.config["model_type"])
     code = config.get("auto_map")
     own = str(code.get("AutoModelForCausalLM", "")) if isinstance(code, dict) else ""
-    name = own.rpartition(".")[2]
-    if (
-        name
-        and not name.lower().startswith(model_type.partition("_")[0])
-        and model_type != GROUPED_BIGCODE
-    ):
+    name, stem = own.rpartition(".")[2], re.escape(model_type.partition("_")[0])
+    stock = re.fullmatch(rf"(?i){stem}\w{{0,7}}(ForCausalLM|LMHeadModel)", name)
+    if name and not stock and model_type != GROUPED_BIGCODE:
         raise RefusedError(
             f"{source.name} runs as its own class {name}, whose code is never run here.",
             f"If stock {model_type} computes the same, remove auto_map from its config.json.",

@@ -37,6 +37,7 @@ _CONFIGS = ("config.json", "adapter_config.json", f"{CUSTOM_MODULE}.py")
 _RIVALS = (
     "model*.safetensors*",
     "pytorch_model*.bin*",
+    "adapter_model*",
     "consolidated*",
     "tf_model*",
     "flax_model*",

@@ -10,7 +10,7 @@ from gqa_convert.pipeline import commands
 from gqa_convert.pipeline.origins import locate_data, locate_model
 from gqa_convert.pipeline.preparation import NOT_RECORDED
 from gqa_convert.pipeline.recipes import read_recipe, validated
-from gqa_convert.recipe import Convert, Run, Uptrain
+from gqa_convert.recipe import Convert, Location, Run, Uptrain
 from gqa_convert.report.files import check_report, reporting
 from gqa_convert.results import Output
 
@@ -62,18 +62,21 @@ def _steps(path: Path, flags: dict[str, Any]) -> list[Convert | Uptrain]:
         if number < len(manifest.steps):
             values["out"] = f"{flags['out']}.step{number}"
         if step.command == "uptrain":
-            values["teacher"] = _teacher(step, manifest, inherited=bool(jobs))
+            values["teacher"] = _teacher(step, manifest, bool(jobs), "dry_run" in flags)
             jobs.append(validated(Uptrain, values, path))
         else:
             jobs.append(validated(Convert, values, path))
     return jobs
 
 
-def _teacher(step: Step, manifest: Manifest, inherited: bool) -> Path | None:
+def _teacher(step: Step, manifest: Manifest, inherited: bool, dry_run: bool) -> Location | None:
     """None leaves it to the manifest of the step before."""
     teacher = step.teacher
     if teacher is None or (inherited and teacher.identity == manifest.source.identity):
         return None
+    if teacher.on_hub and dry_run:
+        return teacher.name
+    # A folder of the Hub's cache is the only way to name a teacher's commit.
     return _found(locate_model(teacher), teacher, "it back").fetched().store.folder
 
 

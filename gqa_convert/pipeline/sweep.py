@@ -55,8 +55,8 @@ def sweep(settings: Sweep) -> SweepResult:
     targets = [plan.target_layout(model, count, settings.custom_code) for count in counts]
     destination = destination_for(settings, settings.out, [model.source], data)
     identity = Identity.of("sweep", settings, [model.source], data)
-    made = (_as_convert(identity, count).made(destination.out / MODEL) for count in counts)
-    if destination.work.exists() and any(made):  # a kill during the last clean-up
+    if destination.work.exists() and _made(destination.out, identity, counts):
+        # A kill during the last clean-up left both.
         destination = replace(destination, overwrite=True)
     claim(destination, identity, settings, reuse=False)
     supply, size = open_supply(model, settings, data), plan.element_bytes(model.checkpoint)
@@ -129,6 +129,11 @@ def _name(count: int) -> str:
 def _as_convert(identity: Identity, count: int) -> Identity:
     """A model's manifest says how `convert` makes that one model."""
     return replace(identity, command="convert", settings=identity.settings | {"kv_heads": count})
+
+
+def _made(out: Path, identity: Identity, counts: list[int]) -> bool:
+    made = any(_as_convert(identity, count).made(out / MODEL) for count in counts)
+    return made and read_object(out / SWEEP_SUMMARY).get("kv_heads") == counts
 
 
 def _open(work: Work, count: int) -> Model:

@@ -95,18 +95,24 @@ def _is_array(path: Path) -> bool:
         return bool(stream.read(4096).removeprefix(BOM_UTF8).lstrip().startswith(b"["))
 
 
-def _array_rows(path: Path) -> Iterator[Row]:
+def _array_items(path: Path) -> Iterator[Any]:
     """datasets would hold all of a JSON array, at ten times the file's size."""
+    count = 0
     with _opened(path, "rb") as stream:
-        stream.seek(len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8))
-        for item in ijson.items(stream, "item", use_float=True):
-            yield item if isinstance(item, dict) else {"text": item}
+        start = stream.seek(len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8))
+        try:
+            for item in ijson.items(stream, "item"):
+                yield item
+                count += 1
+        except ijson.JSONError:  # Python writes NaN, which only its own reader accepts
+            stream.seek(start)
+            yield from json.load(stream, strict=False)[count:]
 
 
 def _file(path: Path) -> Any:
     kind, options = table_kind(path), dict[str, Any]()
     if kind == "json" and _is_array(path):
-        return _array_rows(path)
+        return (one if isinstance(one, dict) else {"text": one} for one in _array_items(path))
     if kind == "csv":
         with _opened(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
             header = next((line for line in stream if line.strip()), "")
@@ -163,19 +169,19 @@ def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
     else:
         usual = [name for word in _USUAL for name in names if name.strip().lower() == word]
         long = [name for name in candidates if sizes[name] >= _PROSE_LENGTH]
-        if any(name.startswith(_UNNAMED) for name in long) or (
-            not usual
-            and any(str(one).lower() in _USUAL for row in rows[:3] for one in row.values())
-        ):
+        is_csv = isinstance(source, Path) and table_kind(source) == "csv"
+        cells = {str(one).strip().lower() for row in rows[:3] for one in row.values()}
+        lower_header = not usual and not long and cells & set(_USUAL)
+        if is_csv and (lower_header or any(name.startswith(_UNNAMED) for name in long)):
             raise RefusedError(
                 f"The first row of {source} is not its column names.",
                 "Remove the rows above them, or name the column with --text-column.",
             )
-        # Short strings beside other columns are more likely dates or labels than the text.
-        found = [name for name in usual if sizes[name]][:1] or long or names
+        # Where the text column is empty, short strings beside it are dates or labels.
+        found = [name for name in usual if sizes[name]][:1] or long or ([] if usual else candidates)
         cause = f"{source} has no obvious text column"
     if len(found) != 1:
-        listed = ", ".join(name[:40] for name in (candidates or names)[:20])
+        listed = ", ".join(name[:40] for name in names[:20])
         raise RefusedError(f"{cause}; it has {listed}.", "Name one with --text-column.")
     return found[0]
 

@@ -115,8 +115,7 @@ class Course:
         with work.staging(name) as staged:
             student.save(trained, staged, settings.max_shard_size)
             shutil.copyfile(folder / state.LOG, staged / state.LOG)
-            manifest.write(staged)
-        return manifest
+            return manifest.complete(staged)
 
     def _text(self, work: Work, used: int) -> tuple[Tensor, float]:
         """The tokens to train on, saved for a resumed run, and how often each is used."""
