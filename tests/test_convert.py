@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import resource
 import shutil
 import subprocess
@@ -80,7 +81,6 @@ def _linked(folder):
 
 AS_PEOPLE_HAVE_THEM = {
     "pickle": as_pickle,
-    "old pickle": lambda f: as_pickle(f, _use_new_zipfile_serialization=False),
     "strided pickle": lambda f: as_pickle(
         f, lambda w: {n: t.t().contiguous().t() for n, t in w.items()}
     ),
@@ -108,6 +108,17 @@ def test_other_forms_give_the_same_model(form, source, pooled, out):
     assert same_weights(out, pooled)
     assert gqa_convert.verify(out).ok
     assert all(not path.is_symlink() and path.stat().st_mode & 0o200 for path in out.iterdir())
+
+
+def test_an_old_pickle_is_read_if_torch_can_do_so_safely(source, pooled, out):
+    as_pickle(source, _use_new_zipfile_serialization=False)
+    result = cli("convert", source, out, "--kv-heads", 2, "--method", "mean")
+    try:
+        torch.load(source / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:
+        assert (result.exit_code, "before torch 1.6" in result.stderr) == (2, True)
+    else:
+        assert same_weights(out, pooled)
 
 
 def test_mixed_types_are_kept(source, out):

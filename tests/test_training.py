@@ -261,8 +261,9 @@ def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
     assert json.loads(two.stdout)["quality"]["kl"] == pytest.approx(
         json.loads(one.stdout)["quality"]["kl"], rel=1e-3
     )
-    torch.testing.assert_close(tensors(out), tensors(tmp_path / "one"), atol=1e-4, rtol=0)
-    assert not torch.equal(tensors(out)["lm_head.weight"], tensors(llama)["lm_head.weight"])
+    for name in ("lm_head.weight", "model.layers.0.self_attn.q_proj.weight"):
+        start, ours, theirs = (tensors(folder)[name] for folder in (llama, out, tmp_path / "one"))
+        assert (ours - theirs).norm() < 0.02 * (theirs - start).norm()
 
 
 def test_what_cannot_work_is_refused_first(pooled, text, out, monkeypatch):

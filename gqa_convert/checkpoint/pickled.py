@@ -51,9 +51,15 @@ def _unpickle(path: Path, device: str) -> dict[str, torch.Tensor]:
     mapped = device == "cpu" and _is_plain_zip(path)
     try:
         state = torch.load(path, map_location=device, weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        old = "not in the zipfile format" in str(error)
+        why = (
+            "is in a format from before torch 1.6"
+            if old
+            else "is damaged or holds more than tensors"
+        )
         raise RefusedError(
-            f"{path} is damaged or holds more than tensors, so unpickling it is not safe.",
+            f"{path} {why}, so unpickling it is not safe.",
             "Get the checkpoint as safetensors.",
         ) from None
     except Exception as error:  # a damaged pickle can raise nearly anything

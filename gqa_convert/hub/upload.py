@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import (
-    validate_repo_id,  # type: ignore[attr-defined]
+    validate_repo_id,
 )
 
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
