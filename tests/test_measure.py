@@ -84,7 +84,7 @@ def test_every_needle_stands_before_its_question(suite):
         before, _, asked = tokens.decode(window[: question.answer.stop]).rpartition("\n")
         assert question.answer.stop <= question.length
         assert before.count(asked) == 1
-        assert tokens.decode(window[question.answer]).strip().isdigit()
+        assert tokens.decode(window[question.answer]).removeprefix("-").isdigit()
         assert not suite.long_text[question.answer].any()
 
 
@@ -211,3 +211,13 @@ def test_a_model_too_large_for_one_gpu_is_spread_by_whole_blocks(row, tmp_path, 
     assert not any(other.startswith(f"{name}.") for name in found for other in found)
     for name, _ in network.module.named_parameters():
         assert name.startswith(tuple(f"{owner}." for owner in found))
+
+
+def test_no_document_ends_between_a_needle_and_its_question(llama, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "A short row."}\n' * 400)
+    tokens = Tokens(open_source(llama))
+    supply = data_supply([find_data(rows)], None, tokens)
+    suite = build_suite(supply, Lengths(context=512, seq_len=64, windows=1), 256, seed=0)
+    windows, long = (tokens.decode(item.batch.tokens[0].tolist()) for item in suite.items[:2])
+    assert suite.questions
+    assert ("</s>" in windows, "</s>" in long) == (True, False)

@@ -96,7 +96,11 @@ def _haystack(supply: Supply, context: int, wanted: int) -> tuple[Tensor, Tensor
     held_out = torch.ones(context, dtype=torch.bool)
     held_out[0] = False
     held_out[opening : opening + gap] = False
-    return torch.cat([held[:opening], filler, held[opening:]]), held_out
+    haystack = torch.cat([held[:opening], filler, held[opening:]])
+    # A model rightly recalls nothing from before the end of a document, so this is one document.
+    special = ~torch.isin(haystack, supply.tokens.palette.ordinary)
+    haystack[special] = supply.tokens.encode("\n")[-1]
+    return haystack, held_out & ~special
 
 
 def _plant_needles(
@@ -124,9 +128,10 @@ def _plant_needles(
     for length in lengths:
         count, end = max(min(_NEEDLES_PER_LENGTH, length // 96), 1), length
         for index in torch.randperm(count, generator=generator).tolist():
-            cue = f"\nThe secret code of the {next(places)} is"
+            # The word that tells the needles apart comes last, or small models confuse them.
+            cue = f"\nThe secret code is {next(places)}"
             code = int(torch.randint(10_000, 100_000, (), generator=generator))
-            fact, asked = tokens.encode(f"{cue} {code}"), len(tokens.encode(cue))
+            fact, asked = tokens.encode(f"{cue}-{code}"), len(tokens.encode(cue))
             start = end - len(fact)
             if start < length // 2 or asked >= len(fact):
                 break
