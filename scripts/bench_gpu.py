@@ -24,9 +24,9 @@ random_checkpoint(source, json.dumps({"model_type": "llama"} | json.loads(config
 tiny_tokenizer().save_pretrained(source)
 gqa_convert.convert(
     source, out, kv_heads=8, method="mean", uptrain_tokens=tokens, seq_len=2048, data=text,
-    max_kl=1e9, overwrite=True, restart=True,
+    device="cuda", max_kl=1e9, overwrite=True, restart=True,
 )  # fmt: skip
 steps = map(json.loads, (out / "training_log.jsonl").read_text().splitlines())
 speed = median(one["tokens_per_second"] for one in steps if "loss" in one)
-report("tokens/s", f"{speed:,.0f}", "7,000 on an H100")
+report(f"tokens/s on {torch.cuda.get_device_name()}", f"{speed:,.0f}", "7,000 on an H100")
 report("peak GPU memory", f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB", "48")
