@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
-from huggingface_hub.utils import (
-    validate_repo_id,
-)
+from huggingface_hub.utils import validate_repo_id
 
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source

@@ -48,8 +48,12 @@ class Objective(nn.Module):
 
     def _chunk(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         logits = self._student.logits(hidden)
+        # Taken now, or autograd would go through a zeroed copy once the logits are overwritten.
+        edge = torch.autograd.graph.get_gradient_edge(logits)
         loss, slope = self._loss(logits, target)
-        return loss, torch.autograd.grad(logits, [hidden, *self._outer], slope, allow_unused=True)
+        return loss, torch.autograd.grad(
+            [edge], [hidden, *self._outer], [slope.to(logits.dtype)], allow_unused=True
+        )
 
     @torch.no_grad()
     def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
