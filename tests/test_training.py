@@ -222,6 +222,29 @@ def test_a_stopped_run_resumes_to_the_same_weights(number, status, pooled, text,
     )
 
 
+def launch(*words):
+    launcher = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
+    loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    return subprocess.run(
+        [sys.executable, *launcher.split(), *loopback.split(), *words],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        timeout=300,
+        check=False,
+    )
+
+
+def test_a_process_that_cannot_see_the_work_folder_stops_the_run(pooled, text, out, tmp_path):
+    (script := tmp_path / "elsewhere.py").write_text(
+        "import os, gqa_convert.training.task as task, gqa_convert.cli.app as app\n"
+        "if os.environ['RANK'] == '1': task.TEXT = 'absent'\n"
+        "app.main()"
+    )
+    run = launch(script, "uptrain", pooled, out, "--tokens", "999", "--data", text)
+    assert (run.returncode, "Some machines cannot see" in run.stderr) == (1, True), run.stderr
+
+
 def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
     flags = [
         "--kv-heads",
@@ -238,24 +261,7 @@ def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
         "all",
         "--json",
     ]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    two = subprocess.run(
-        [*launcher, *command("convert", llama, out, *flags)[1:]],
-        capture_output=True,
-        text=True,
-        env=environment,
-        timeout=300,
-        check=False,
-    )
+    two = launch(*command("convert", llama, out, *flags)[1:])
     assert two.returncode == 0, two.stderr
     one = cli("convert", llama, tmp_path / "one", *flags)
     assert json.loads(two.stdout)["quality"]["kl"] == pytest.approx(
