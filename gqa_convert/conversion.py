@@ -52,11 +52,13 @@ def merge(
 
 
 def _pooled(model: Model, kv_heads: int, settings: Convert | Sweep) -> Merged:
-    checkpoint, layout = taken_apart(model.checkpoint, model.layout)
-    size = layout.kv_heads // kv_heads
-    groups = [[list(range(g * size, (g + 1) * size)) for g in range(kv_heads)]] * layout.layers
+    size = model.layout.kv_heads // kv_heads
+    groups = [
+        [list(range(g * size, (g + 1) * size)) for g in range(kv_heads)]
+    ] * model.layout.layers
     if size == 1:
         return Merged(model.checkpoint, kv_heads, groups)
+    checkpoint, layout = taken_apart(model.checkpoint, model.layout)
 
     def merged(layer: int) -> Attention:
         from gqa_convert.heads import pool

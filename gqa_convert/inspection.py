@@ -15,7 +15,7 @@ _SHORT_NAMES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 
 def inspect(settings: Inspect) -> Inspection:
     model = open_model(open_source(settings.model, settings.revision))
-    layout = model.layout
+    layout, whole = model.layout, model.whole(model.checkpoint)
     context = settings.context or plan.default_context(layout)
     dtype = _SHORT_NAMES.get(model.checkpoint.dtype, "fp32")
     cache_dtype = dtype if settings.cache_dtype == "auto" else settings.cache_dtype
@@ -47,14 +47,14 @@ def inspect(settings: Inspect) -> Inspection:
     return Inspection(
         model=model.source.name,
         model_type=model.source_type,
-        output_type=model.whole(model.checkpoint).config["model_type"],
+        output_type=whole.config["model_type"],
         layers=layout.layers,
         heads=layout.heads,
         kv_heads=layout.kv_heads,
         head_dim=layout.head_dim,
         dtype=DTYPES[model.checkpoint.dtype][0],
-        parameters=model.whole(model.checkpoint).parameters or None,
-        weight_bytes=model.whole(model.checkpoint).nbytes or None,
+        parameters=whole.parameters or None,
+        weight_bytes=whole.nbytes or None,
         context=context,
         batch=settings.batch,
         cache_dtype=cache_dtype,

@@ -7,11 +7,17 @@ from pathlib import Path
 
 from gqa_convert.checkpoint.companions import matches
 from gqa_convert.checkpoint.documents import PARTIAL, require_creatable
-from gqa_convert.checkpoint.manifest import MANIFEST, SWEEP_SUMMARY, read_manifest
+from gqa_convert.checkpoint.manifest import (
+    MANIFEST,
+    SWEEP_PLOT,
+    SWEEP_SUMMARY,
+    SWEEP_TABLE,
+    read_manifest,
+)
 from gqa_convert.errors import RefusedError
 
 LOCK = "gqa-convert.lock"
-_SWEEP_FILES = (SWEEP_SUMMARY, "sweep.csv", "sweep.png", "model")
+_SWEEP_FILES = (SWEEP_SUMMARY, SWEEP_TABLE, SWEEP_PLOT, "model")
 _LITTER = (".DS_Store", "__pycache__", ".ipynb_checkpoints", f"*{PARTIAL}")
 
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
+SWEEP_TABLE = "sweep.csv"
+SWEEP_PLOT = "sweep.png"
 FORMAT_VERSION = 1
 _LIBRARIES = ("gqa-convert", "torch", "transformers", "safetensors", "accelerate")
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        write_record(folder / MANIFEST, self)
+        write_object(folder / MANIFEST, asdict(self, dict_factory=_strict_json))
 
 
 def begin_manifest(
@@ -129,14 +129,21 @@ def licence_of(store: "Store") -> dict[str, str]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    version = read_object(path).get("format_version")
+    from pydantic import TypeAdapter, ValidationError
+
+    values, remedy = read_object(path), "Restore it or convert again."
+    version = values.get("format_version")
     if version is None:
         raise RefusedError(f"{path} is not a manifest.", f"Give an output's {MANIFEST}.")
     if version != FORMAT_VERSION:
         raise RefusedError(f"{path} has the unknown format {version}.", "Upgrade gqa-convert.")
-    manifest = read_record(path, Manifest)
+    try:
+        manifest = TypeAdapter(Manifest).validate_python(values)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise RefusedError(f"{path} is damaged at {place}.", remedy) from None
     if not manifest.steps or manifest.kv_heads < 1:
-        raise RefusedError(f"{path} is damaged.", "Restore it or convert again.")
+        raise RefusedError(f"{path} is damaged.", remedy)
     return manifest
 
 
@@ -144,25 +151,9 @@ def manifest_of(source: "Source") -> Manifest | None:
     return read_manifest(source.store.file(MANIFEST)) if MANIFEST in source.store.names else None
 
 
-def write_record(path: Path, record: Any) -> None:
-    """Save a dataclass. NaN and infinity become strings, which strict JSON readers accept."""
-
-    def plain(items: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
-
-    write_object(path, asdict(record, dict_factory=plain))
-
-
-def read_record(path: Path, kind: type[T]) -> T:
-    from pydantic import TypeAdapter, ValidationError
-
-    try:
-        return TypeAdapter(kind).validate_python(read_object(path))
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise RefusedError(
-            f"{path} is damaged at {place}.", "Restore it or convert again."
-        ) from None
+def _strict_json(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """NaN and infinity become strings, which strict JSON readers accept."""
+    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
 
 
 def _versions() -> dict[str, str]:

@@ -112,11 +112,18 @@ def _hub_store(repo: str, revision: str | None) -> Store:
     return Store(folder, frozenset(sizes), repo, folder.name, sizes)
 
 
+def network_errors() -> tuple[type[Exception], ...]:
+    """What the Hub client, or its file transfer, raises when it gets no answer."""
+    from huggingface_hub.utils import httpx
+
+    return (httpx.TransportError, ConnectionError, TimeoutError)
+
+
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
-    from huggingface_hub.utils import httpx
 
+    unreadable: tuple[type[Exception], ...] = (errors.SafetensorsParsingError, *network_errors())
     try:
         yield
     except errors.GatedRepoError:
@@ -138,10 +145,5 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a Hub model that you can read.",
             "Check the name; for a private repo, run `hf auth login`.",
         ) from error
-    except (
-        errors.SafetensorsParsingError,
-        httpx.TransportError,
-        ConnectionError,
-        TimeoutError,
-    ) as error:
+    except unreadable as error:
         raise GqaError(f"Reading {repo} failed: {first_line(error)}.", "Run again.") from error

@@ -34,11 +34,11 @@ def fuse(parts: Sequence[T], layout: Layout, split: Split[T], join: Join[T]) -> 
 
 
 def _fused_names(layout: Layout) -> dict[str, list[str]]:
+    fused = [name for name, slot in layout.slots().items() if len(slot.parts) > 1]
     return {
         prefix + name: [f"{prefix}{one}.{name.rpartition('.')[2]}" for one in _SEPARATE]
         for prefix in map(layout.prefix, range(layout.layers))
-        for name, slot in layout.slots().items()
-        if len(slot.parts) > 1
+        for name in fused
     }
 
 

@@ -5,32 +5,32 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from huggingface_hub import errors
-from huggingface_hub.utils import httpx
 
 from gqa_convert import progress
+from gqa_convert.checkpoint.stores import network_errors
 from gqa_convert.errors import GqaError, RefusedError, first_line
 
 RETRY_SECONDS = (1, 4, 15, 45)
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to the repo."
-_PASSING_FAULTS = (httpx.TransportError, ConnectionError, TimeoutError)
 
 T = TypeVar("T")
 
 
 def persisting(call: Callable[[], T]) -> T:
-    waits = iter(RETRY_SECONDS)
+    waits, passing = iter(RETRY_SECONDS), network_errors()
+    explained: tuple[type[Exception], ...] = (
+        errors.HfHubHTTPError,
+        RuntimeError,
+        ValueError,
+        PermissionError,
+        *passing,
+    )
     while True:
         try:
             return call()
         except errors.OfflineModeIsEnabled:
             raise RefusedError("The Hub client is offline.", "Unset HF_HUB_OFFLINE.") from None
-        except (
-            errors.HfHubHTTPError,
-            RuntimeError,
-            ValueError,
-            *_PASSING_FAULTS,
-            PermissionError,
-        ) as error:
+        except explained as error:
             # The client wraps a failed file upload in a RuntimeError.
             cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
             status = (
@@ -47,7 +47,7 @@ def persisting(call: Callable[[], T]) -> T:
                     else "forbids this token to write there"
                 )
                 raise RefusedError(f"The Hub {reason} ({status}).", LOG_IN) from error
-            if not (isinstance(cause, _PASSING_FAULTS) or (status or 0) >= 429):
+            if not (isinstance(cause, passing) or (status or 0) >= 429):
                 raise GqaError(
                     f"The Hub rejected the push: {first_line(cause)}.", "Check the repo."
                 ) from error

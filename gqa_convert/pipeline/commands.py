@@ -38,7 +38,7 @@ def convert(settings: Convert, role: Role = "command") -> Output:
     target = plan.target_layout(model, settings.kv_heads, settings.custom_code)
     destination = destination_for(settings, settings.out, [model.source], data)
     identity = Identity.of("convert", settings, [model.source], data)
-    finished = claim(destination, identity, settings, role != "command" or bool(settings.push))
+    finished = claim(destination, identity, settings, _reuses(settings, role))
     lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
     fits = settings.method == "fit" and target != model.layout
     budget = plan.calibration_tokens(model, settings) if fits else 0
@@ -83,9 +83,10 @@ def uptrain(settings: Uptrain, role: Role = "command") -> Output:
     sources = [one.source for one in (model, teacher) if one]
     destination = destination_for(settings, settings.out, sources, data)
     identity = Identity.of("uptrain", settings, sources, data)
-    finished = claim(destination, identity, settings, role != "command" or bool(settings.push))
+    finished = claim(destination, identity, settings, _reuses(settings, role))
     lengths = plan.check_lengths(model.layout, settings.context, "normal")
-    supply = open_supply(teacher or model, settings, data, reader=model)
+    # The user's text goes through the student's chat template, which a teacher need not have.
+    supply = open_supply(teacher if teacher and not data else model, settings, data)
 
     from gqa_convert.training.course import plan_course
 
@@ -101,6 +102,11 @@ def uptrain(settings: Uptrain, role: Role = "command") -> Output:
     check = Check(teacher, supply, lengths)
     strict = role != "step"
     return deliver(Order(settings, identity, destination, planned, finished, build, check, strict))
+
+
+def _reuses(settings: Convert | Uptrain, role: Role) -> bool:
+    """Whether a finished OUT is accepted. After a failed push, only the push is left to do."""
+    return role != "command" or bool(settings.push)
 
 
 def _teacher(settings: Uptrain, manifest: Manifest | None) -> Model | None:

@@ -103,22 +103,14 @@ def claim(destination: Destination, identity: Identity, settings: Job, reuse: bo
     return False
 
 
-def open_supply(
-    model: Model, settings: Job, data: Sequence[Data], reader: Model | None = None
-) -> Supply:
-    """The user's text, or else samples of `model`. Nothing is read or sampled yet.
-
-    The text goes through `reader`'s chat template, which a teacher need not have.
-    """
+def open_supply(model: Model, settings: Job, data: Sequence[Data]) -> Supply:
+    """The user's text as `model` reads it, or else its samples. Nothing is read or sampled yet."""
     from gqa_convert.runner.hardware import pick_device
     from gqa_convert.text.sampling import Samples
     from gqa_convert.text.supply import data_supply, sampled_supply
     from gqa_convert.text.tokens import Tokens
 
-    tokens, device = (
-        Tokens((reader if reader and data else model).source),
-        pick_device(settings.device),
-    )
+    tokens, device = Tokens(model.source), pick_device(settings.device)
     if data:
         return data_supply(data, settings.text_column, tokens)
     return sampled_supply(Samples(model, tokens, settings.seed, device), tokens, model.source.name)

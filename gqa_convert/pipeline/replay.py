@@ -27,8 +27,9 @@ def run(settings: Run) -> Output:
         if value and key not in ("recipe", "report")
     }
     jobs = _steps(path, flags) if path.suffix.lower() == ".json" else [read_recipe(path, flags)]
-    for job in jobs if settings.report else ():
-        check_report(settings.report or "", job)
+    if settings.report:
+        for job in jobs:
+            check_report(settings.report, job)
     for job in jobs[:1] if settings.dry_run else jobs:
         role: commands.Role = "recipe" if job is jobs[-1] else "step"
         if isinstance(job, Convert):

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from gqa_convert import conversion, plan
 from gqa_convert.checkpoint.documents import read_object, write_object
-from gqa_convert.checkpoint.manifest import MANIFEST, SWEEP_SUMMARY, read_manifest
+from gqa_convert.checkpoint.manifest import (
+    MANIFEST,
+    SWEEP_PLOT,
+    SWEEP_SUMMARY,
+    SWEEP_TABLE,
+    read_manifest,
+)
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.checkpoint.work import Work, locked_work
 from gqa_convert.errors import GateError, RefusedError
@@ -207,14 +213,14 @@ def _write(result: SweepResult, work: Work) -> None:
     work.discard(_FINISHED)
     with work.staging(_FINISHED) as folder:
         write_object(folder / SWEEP_SUMMARY, replace(result, out=Path(result.out).name).to_json())
-        with (folder / "sweep.csv").open("w", newline="", encoding="utf-8") as file:
+        with (folder / SWEEP_TABLE).open("w", newline="", encoding="utf-8") as file:
             own = ("kv_heads", "cache_bytes_per_token", "decode_tokens_per_second")
             table = csv.writer(file)
             table.writerow([*own, *_CSV_QUALITY])
             for point in result.points:
                 figures = [getattr(point.quality, name) for name in _CSV_QUALITY]
                 table.writerow([*(getattr(point, name) for name in own), *figures])
-        draw(result, folder / "sweep.png")
+        draw(result, folder / SWEEP_PLOT)
         # Linked, not moved, so that a kill before the last rename loses no model.
         shutil.copytree(
             work.path(_name(result.recommended or 0)), folder / MODEL, copy_function=_link

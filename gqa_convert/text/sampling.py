@@ -7,12 +7,14 @@ from contextlib import suppress
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.cache import cache_folder
-from gqa_convert.checkpoint.documents import atomically, digest
+from gqa_convert.checkpoint.documents import digest
+from gqa_convert.checkpoint.tensors import held
+from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.families.model import Model
 from gqa_convert.runner.decoding import continue_prompts
 from gqa_convert.runner.hardware import compute_dtype, free_memory, release_memory, require_memory
@@ -87,8 +89,8 @@ class Samples:
                     new = rows[torch.tensor([name == part for name, _ in wanted])]
                     self._rows[part] = torch.cat([known, new.int()])
                 # A cache that cannot be written only costs time.
-                with suppress(OSError, SafetensorError), atomically(self._file) as scratch:
-                    save_file(dict(self._rows), scratch)
+                with suppress(OSError):
+                    write_file(self._file, {name: held(one) for name, one in self._rows.items()})
         del module
         release_memory()
 

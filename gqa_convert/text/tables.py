@@ -62,11 +62,7 @@ def _rows(source: Path | str) -> Iterator[Row]:
     try:
         for row in _file(source) if isinstance(source, Path) else _hub(source):
             # pandas takes surplus cells for an index, which would shift every column.
-            if (
-                "__index_level_0__" in row
-                and isinstance(source, Path)
-                and table_kind(source) == "csv"
-            ):
+            if "__index_level_0__" in row and _is_csv(source):
                 raise ValueError("its rows have more cells than its first line, the header")
             if any(value not in (None, "") for value in row.values()):
                 yield row
@@ -83,6 +79,10 @@ def _rows(source: Path | str) -> Iterator[Row]:
         ) from error
     finally:
         datasets.logging.set_verbosity(level)
+
+
+def _is_csv(source: Path | str) -> bool:
+    return isinstance(source, Path) and table_kind(source) == "csv"
 
 
 def _opened(path: Path, mode: str, **options: str) -> Any:
@@ -169,10 +169,9 @@ def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
     else:
         usual = [name for word in _USUAL for name in names if name.strip().lower() == word]
         long = [name for name in candidates if sizes[name] >= _PROSE_LENGTH]
-        is_csv = isinstance(source, Path) and table_kind(source) == "csv"
         cells = {str(one).strip().lower() for row in rows[:3] for one in row.values()}
         lower_header = not usual and not long and cells & set(_USUAL)
-        if is_csv and (lower_header or any(name.startswith(_UNNAMED) for name in long)):
+        if _is_csv(source) and (lower_header or any(name.startswith(_UNNAMED) for name in long)):
             raise RefusedError(
                 f"The first row of {source} is not its column names.",
                 "Remove the rows above them, or name the column with --text-column.",

@@ -42,6 +42,7 @@ class Course:
     settings: Convert | Uptrain
     tokens: int
     teacher: Model | None
+    teacher_tokens: Tokens
     supply: Supply
     lengths: plan.Lengths  # of the held-out measurement
     seq_len: int
@@ -131,7 +132,7 @@ class Course:
             texts = {"own": own, "sampled": own.new_empty(0)}
             if self.teacher and extra:
                 device = hardware.pick_device(settings.device)
-                samples = Samples(self.teacher, Tokens(self.teacher.source), settings.seed, device)
+                samples = Samples(self.teacher, self.teacher_tokens, settings.seed, device)
                 texts["sampled"] = samples.fresh(extra, used)
             write_file(path, {name: held(one) for name, one in texts.items()})
         texts = load_file(path)
@@ -156,10 +157,16 @@ def plan_course(
             f"The tracker {settings.tracker} is not installed.",
             f"Install it{', or use ' + ' or '.join(known) if known else ''}.",
         )
+    teacher_tokens = supply.tokens
     if teacher and teacher is not model:
         if (teacher.layout.layers, teacher.layout.hidden) != (layout.layers, layout.hidden):
             raise RefusedError("The teacher differs in layers or width.", "Use the model's source.")
-        Tokens(teacher.source).require_same_as(Tokens(model.source))
+        # The supply has the teacher's tokenizer if it samples, and otherwise the student's.
+        if supply.sampled:
+            student_tokens = Tokens(model.source)
+        else:
+            teacher_tokens, student_tokens = Tokens(teacher.source), supply.tokens
+        teacher_tokens.require_same_as(student_tokens)
     lengths = plan.lengths_for(layout, settings.context, None, _HELD_OUT_WINDOWS)
     seq_len = plan.lengths_for(layout, lengths.context, settings.seq_len, 1).seq_len
     if tokens < seq_len:
@@ -204,6 +211,7 @@ def plan_course(
         settings,
         tokens,
         teacher,
+        teacher_tokens,
         supply,
         lengths,
         seq_len,
