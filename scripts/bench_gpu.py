@@ -20,7 +20,8 @@ from tiny import tiny_tokenizer
 text, scratch, *rest = sys.argv[1:]
 tokens, config = [*rest, *["200k", "{}"][len(rest) :]]
 source, out = Path(scratch, "source"), Path(scratch, "out")
-random_checkpoint(source, json.dumps({"model_type": "llama"} | json.loads(config)))
+llama_2 = {"model_type": "llama", "max_position_embeddings": 4096}
+random_checkpoint(source, json.dumps(llama_2 | json.loads(config)))
 tiny_tokenizer().save_pretrained(source)
 gqa_convert.convert(
     source, out, kv_heads=8, method="mean", uptrain_tokens=tokens, seq_len=2048, data=text,

@@ -27,13 +27,14 @@ from gqa_convert.text.sampling import Samples
 from gqa_convert.text.supply import Supply
 from gqa_convert.text.tokens import Tokens
 from gqa_convert.training import state
+from gqa_convert.training.activations import Allowance
 from gqa_convert.training.loop import train
 from gqa_convert.training.task import TEXT, Task, launched
 
 _SAMPLED_SHARE = 0.1
 _MOST_SAMPLED = 10**6
 _HELD_OUT_WINDOWS = 4
-_ACTIVATIONS_PER_WIDTH = 26  # values that a block keeps for each token, in hidden sizes
+_ACTIVATIONS_PER_WIDTH = 26  # values that a usual block keeps for each token, in hidden sizes
 _FIXED_BYTES = 2**30  # the libraries, and a chunk of logits
 
 
@@ -48,7 +49,7 @@ class Course:
     seq_len: int
     needs: Needs
     weight_share: float
-    recompute_above: int
+    allowance: Allowance
 
     def after(self, earlier: Needs) -> Needs:
         memory = max(earlier.memory_bytes, self.needs.memory_bytes)
@@ -85,7 +86,7 @@ class Course:
             folder=folder,
             logs=work.destination.out.with_name(f"{work.destination.out.name}.logs"),
             weight_share=self.weight_share,
-            recompute_above=self.recompute_above,
+            allowance=self.allowance,
         )
         if launched():
             broadcast_object_list([task])
@@ -187,19 +188,18 @@ def plan_course(
         weights += (teacher.parameters - (total - trained)) * size
     longest = Mixture.longest(tokens, seq_len, lengths.context)
     per_token = _ACTIVATIONS_PER_WIDTH * layout.hidden * size
-    per_token += hardware.attention_matrix_bytes(model, longest, device) // longest
-    training = longest * (per_token + 2 * layout.layers * layout.hidden * size)
+    scores = hardware.attention_matrix_bytes(model, longest, device) // longest
+    training = longest * (per_token + scores + 2 * layout.layers * layout.hidden * size)
     least = weights + max(training, plan.pass_bytes(model, lengths.context, device))
     remedy = "Use more or larger GPUs" + (
         ", or --train attention." if settings.train == "all" else ", or a lower --seq-len."
     )
     hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched())
     spread = least > hardware.free_memory(device)  # one GPU is faster, where one is enough
-    room = (hardware.free_memory(device, spread) - weights) * 0.8
-    if device.type == "cpu":  # other programs need this memory too
-        room = min(room, max(total * size, per_token * layout.layers * seq_len))
-    recompute_above = int(room // (per_token * layout.layers))
-    memory = max(least, weights + min(recompute_above, longest) * per_token * layout.layers)
+    room = int((hardware.free_memory(device, spread) - weights) * 0.8)
+    allowance = Allowance(room, total * size, seq_len, scores * layout.layers)
+    kept = min(allowance.longest_kept(per_token * layout.layers), longest)
+    memory = max(least, weights + kept * (per_token + scores) * layout.layers)
     # The output, two best states, and a checkpoint with its successor.
     disk = (
         plan.output_bytes(model, layout)
@@ -217,5 +217,5 @@ def plan_course(
         seq_len,
         needs,
         total * size / least,
-        recompute_above,
+        allowance,
     )

@@ -23,6 +23,7 @@ from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
 from gqa_convert.runner.hardware import has_fast_bf16, pick_device
 from gqa_convert.training import selection, state
+from gqa_convert.training.activations import kept_per_token
 from gqa_convert.training.objective import Objective
 from gqa_convert.training.pair import load_pair
 from gqa_convert.training.precision import narrow
@@ -57,8 +58,9 @@ class _Run:
         if launched() and device.type == "cuda":
             device = PartialState().device
         self.pair = pair = load_pair(student, teacher, settings.train, device, task.weight_share)
+        probe = task.suite.items[0].batch.tokens
         if device.type == "cpu" and pair.student.dtype == torch.float32 and has_fast_bf16(device):
-            narrow(pair, task.suite.items[0].batch.tokens)
+            narrow(pair, probe)
         # accelerate keeps one device and precision, and an earlier run may have set another.
         AcceleratorState._reset_state(reset_partial_state=not launched())
         self.accelerator = accelerator = Accelerator(
@@ -82,7 +84,9 @@ class _Run:
         saved = state.load_state(task.folder, pair, self.adam)
         self.fresh, self.position = saved is None, saved or state.Position(windows)
         self.steps = math.ceil(len(mixture) / self.position.windows_per_step)
-        objective = Objective(pair, settings.loss == "distill", task.recompute_above)
+        with accelerator.autocast():
+            kept = task.allowance.longest_kept(kept_per_token(pair.student, probe))
+        objective = Objective(pair, settings.loss == "distill", kept)
         self.objective, self.optimizer = accelerator.prepare(objective, self.adam)
         self.taught: list[torch.Tensor] = []
 

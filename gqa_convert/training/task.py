@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from gqa_convert.measure.suite import Suite
 from gqa_convert.recipe import Convert, Uptrain
 from gqa_convert.text.mixture import Mixture
+from gqa_convert.training.activations import Allowance
 
 TEXT = "text.safetensors"
 
@@ -23,7 +24,7 @@ class Task:
     folder: Path  # checkpoints and the log
     logs: Path  # for a tracker
     weight_share: float  # of the job's memory, for spreading it over GPUs
-    recompute_above: int  # windows longer than this recompute their activations
+    allowance: Allowance
 
     def is_seen_by_all(self) -> bool:
         """Every process must ask. One that saw no checkpoint would start from another step."""
