@@ -278,3 +278,21 @@ def test_what_cannot_work_is_refused_first(pooled, text, out, monkeypatch):
     monkeypatch.setattr("gqa_convert.runner.hardware.free_memory", lambda *_, **__: 10**6)
     with pytest.raises(RefusedError, match=r"Uptraining needs.*--train attention"):
         gqa_convert.uptrain(pooled, out, tokens=999, data=[text], train="all")
+
+
+@pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])
+def test_a_launcher_that_splits_weights_is_refused_first(name, llama, text, out, monkeypatch):
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
+    with pytest.raises(RefusedError, match=name):
+        gqa_convert.convert(llama, out, kv_heads=2, uptrain_tokens=999, data=text)
+    assert not list(out.parent.iterdir())
+
+
+def test_the_launchers_precision_and_accumulation_change_nothing(
+    pooled, text, out, tmp_path, monkeypatch
+):
+    gqa_convert.uptrain(pooled, tmp_path / "plain", tokens=999, data=text)
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    gqa_convert.uptrain(pooled, out, tokens=999, data=text)
+    assert same_weights(out, tmp_path / "plain")

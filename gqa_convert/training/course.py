@@ -4,7 +4,6 @@ import shutil
 from dataclasses import dataclass, replace
 
 import torch
-from accelerate.tracking import get_available_trackers
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 from torch import Tensor
@@ -27,6 +26,7 @@ from gqa_convert.text.sampling import Samples
 from gqa_convert.text.supply import Supply
 from gqa_convert.text.tokens import Tokens
 from gqa_convert.training import state
+from gqa_convert.training.acceleration import check_setup
 from gqa_convert.training.activations import Allowance
 from gqa_convert.training.loop import train
 from gqa_convert.training.task import TEXT, Task, launched
@@ -151,13 +151,7 @@ def plan_course(
     supply: Supply,
 ) -> Course:
     """`layout` is the student's; `model` may still be the source that it will be made from."""
-    if settings.tracker and settings.tracker not in (
-        known := list(map(str, get_available_trackers()))
-    ):
-        raise RefusedError(
-            f"The tracker {settings.tracker} is not installed.",
-            f"Install it{', or use ' + ' or '.join(known) if known else ''}.",
-        )
+    check_setup(settings.tracker)
     teacher_tokens = supply.tokens
     if teacher and teacher is not model:
         if (teacher.layout.layers, teacher.layout.hidden) != (layout.layers, layout.hidden):

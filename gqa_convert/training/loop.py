@@ -10,8 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator, PartialState
-from accelerate.state import AcceleratorState
+from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
 from gqa_convert import progress
@@ -23,6 +22,7 @@ from gqa_convert.measure.summary import quality_of
 from gqa_convert.results import Quality
 from gqa_convert.runner.hardware import has_fast_bf16, pick_device
 from gqa_convert.training import selection, state
+from gqa_convert.training.acceleration import make_accelerator
 from gqa_convert.training.activations import kept_per_token
 from gqa_convert.training.objective import Objective
 from gqa_convert.training.pair import load_pair
@@ -38,7 +38,6 @@ _MOST_WINDOWS_PER_STEP = 128
 _TOKENS_PER_CHECK = 40_000
 _MOST_CHECKS = 20
 _SAVE_SECONDS = 600
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "no"}
 
 
 def train(task: Task) -> tuple[state.Position, int]:
@@ -61,15 +60,7 @@ class _Run:
         probe = task.suite.items[0].batch.tokens
         if device.type == "cpu" and pair.student.dtype == torch.float32 and has_fast_bf16(device):
             narrow(pair, probe)
-        # accelerate keeps one device and precision, and an earlier run may have set another.
-        AcceleratorState._reset_state(reset_partial_state=not launched())
-        self.accelerator = accelerator = Accelerator(
-            cpu=device.type == "cpu",
-            mixed_precision=_PRECISIONS[pair.student.dtype],
-            device_placement=False,
-            log_with=settings.tracker,
-            project_dir=task.logs if settings.tracker else None,
-        )
+        self.accelerator = accelerator = make_accelerator(task, device, pair.student.dtype)
         self.rates = [
             settings.learning_rate or _rate(weight, student.layout.hidden)
             for weight in pair.trained.values()
