@@ -1,19 +1,17 @@
 """`gqa_convert.json`: where an output came from and what it measured. It holds no path."""
 
 import math
-import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gqa_convert.checkpoint.cards import licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
 
 if TYPE_CHECKING:
     from gqa_convert.checkpoint.source import Source
-    from gqa_convert.checkpoint.stores import Store
 
 MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
@@ -21,7 +19,6 @@ SWEEP_TABLE = "sweep.csv"
 SWEEP_PLOT = "sweep.png"
 FORMAT_VERSION = 1
 _LIBRARIES = ("gqa-convert", "torch", "transformers", "safetensors", "accelerate")
-_LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,20 +109,6 @@ def origin_of(source: "Source") -> Origin:
     return Origin(
         name=source.name, identity=source.identity, on_hub=bool(store.repo), commit=store.commit
     )
-
-
-def licence_of(store: "Store") -> dict[str, str]:
-    """The licence fields of the source's model card."""
-    if "README.md" not in store.names:
-        return {}
-    import yaml
-
-    with store.file("README.md").open(encoding="utf-8-sig", errors="replace") as card:
-        front = re.match(r"\s*---\n(.*?)\n---", card.read(2**20), re.DOTALL)
-    with suppress(yaml.YAMLError, RecursionError):
-        if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):
-            return {key: fields[key] for key in _LICENCE_KEYS if isinstance(fields.get(key), str)}
-    return {}
 
 
 def read_manifest(path: Path) -> Manifest:

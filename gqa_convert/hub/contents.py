@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gqa_convert.checkpoint.cards import CARD, licence_of
 from gqa_convert.checkpoint.companions import companion_names, is_legal, matches
 from gqa_convert.checkpoint.documents import read_object
-from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, licence_of
+from gqa_convert.checkpoint.manifest import MANIFEST, Manifest
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.checkpoint.stores import open_store
 from gqa_convert.errors import RefusedError
@@ -19,7 +20,6 @@ from gqa_convert.families.nested import NESTED
 from gqa_convert.families.table import GROUPED_BIGCODE
 from gqa_convert.hub.card import model_card
 
-CARD = "README.md"
 _WEIGHTS = (
     ".safetensors",
     ".bin",

@@ -1,22 +1,20 @@
 """`push`: one atomic commit, private by default, checked before anything is sent."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id
 
+from gqa_convert.checkpoint.cards import CARD, read_card
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.errors import RefusedError
 from gqa_convert.families.model import open_model
-from gqa_convert.hub.contents import CARD, files_to_push, model_files, stale_files
+from gqa_convert.hub.contents import files_to_push, model_files, stale_files
 from gqa_convert.hub.retry import LOG_IN, persisting
 from gqa_convert.recipe import Push
 from gqa_convert.results import Publication
-
-_METADATA = re.compile(rb"(?s)\A\s*---.*?\n---")
 
 
 @dataclass(frozen=True)
@@ -130,12 +128,15 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
             has_branch = False
     files = [one.rfilename for one in info.siblings or []]
 
-    def read(file: str) -> bytes:
-        return Path(api.hf_hub_download(name, file, revision=info.sha)).read_bytes()
+    def fetch(file: str) -> Path:
+        return Path(api.hf_hub_download(name, file, revision=info.sha))
 
     ours = MANIFEST in files
     same = bool(
-        folder and has_branch and ours and read(MANIFEST) == (folder / MANIFEST).read_bytes()
+        folder
+        and has_branch
+        and ours
+        and fetch(MANIFEST).read_bytes() == (folder / MANIFEST).read_bytes()
     )
     if not same and not (settings.overwrite and (ours or not in_passing)):
         step = "Add --overwrite to replace it."
@@ -144,7 +145,7 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
         if model_files(files):
             raise RefusedError(f"{name} already holds a model.", step)
         # A repo made on the website starts with a card that is only metadata.
-        if CARD in files and _METADATA.sub(b"", read(CARD)).strip():
+        if CARD in files and read_card(fetch(CARD))[1].strip():
             raise RefusedError(f"{name} already has a model card.", step)
     return _Repo(True, bool(info.private), files, has_branch, same)
 
