@@ -4,6 +4,7 @@ Usage: ablate_fit.py WIKI_VALID SCRATCH_FOLDER [NUMBER ...]
 """
 
 import argparse
+import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,10 +29,10 @@ def setting(name, value):
     return mock.patch(f"gqa_convert.{name}", value)
 
 
-def cycle(old):
-    from gqa_convert.text.mixture import _CYCLE
+def cycle(kinds):
+    from gqa_convert.text.mixture import _FAR_CYCLE
 
-    return setting("text.mixture._CYCLE", _CYCLE.replace(old, "T"))
+    return setting("text.mixture._FAR_CYCLE", re.sub(f"[{kinds}]", "T", _FAR_CYCLE))
 
 
 VARIANTS = {
@@ -41,9 +42,11 @@ VARIANTS = {
     "no refinement": [steps(epochs=0)],
     "no output refit": [steps(refit=False)],
     "no drift repair": [setting("calibrate.block._TOKENS_FOR_HALF", 1e12)],
-    "no repeated spans": [cycle("R"), mock.patch.object(Mixture, "_echo")],
+    "no repeated spans": [cycle("RF"), mock.patch.object(Mixture, "_echo")],
     "no openings or rare tokens": [cycle("O"), setting("calibrate.syllabus._MOST_EXTRA", 0)],
-    "no spread positions": [mock.patch.object(Mixture, "_spread", return_value=None)],
+    "no spread positions": [
+        mock.patch.object(Mixture, name, return_value=None) for name in ("_spread", "_scattered")
+    ],
     "WikiText in place of samples": [],
 }
 

@@ -15,12 +15,13 @@ import gqa_convert
 from gqa_convert import RefusedError
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.families.model import open_model
+from gqa_convert.heads.attention import Form
 from gqa_convert.text import sampling
 from gqa_convert.text.corpus import Corpus
 from gqa_convert.text.data import find_data
-from gqa_convert.text.mixture import Mixture, natural_tokens
+from gqa_convert.text.mixture import Mixture, cycle_for, natural_tokens
 from gqa_convert.text.supply import data_supply
-from gqa_convert.text.tokens import Tokens
+from gqa_convert.text.tokens import Palette, Tokens
 
 ROWS = ['One, "two"; three.', "NA", "第二行\nwith a break", "007"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -188,9 +189,12 @@ def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_p
         samples(2).take("body", 128)
 
 
-def test_the_mixture_has_repeats_openings_and_long_positions(tokens):
-    text = torch.arange(natural_tokens(40_000)) % 200 + 2
-    batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, 4096, seed=0))
+@pytest.mark.parametrize("rotary_dims", [0, 8])
+def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens):
+    cycle = cycle_for(Form(rotary_dims=rotary_dims), 40_000, 4096, 256)
+    assert ("F" in cycle) == bool(rotary_dims)
+    text = torch.arange(natural_tokens(40_000, cycle)) % 200 + 2
+    batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, 4096, 0, cycle))
     assert 40_000 - 256 < sum(batch.tokens.numel() for batch in batches) <= 40_000
     assert {batch.tokens.shape[1] for batch in batches} >= {8, 256, 1024}
     assert (
@@ -198,5 +202,40 @@ def test_the_mixture_has_repeats_openings_and_long_positions(tokens):
         < max(int(batch.positions.max()) for batch in batches if batch.positions is not None)
         < 4096
     )
-    row = batches[1].tokens[0]
-    assert any(torch.equal(row[:span], row[span : 2 * span]) for span in range(16, 128))
+    rows = [batch.tokens[0] for batch in batches if len(batch.tokens) == 1]
+    assert any(torch.equal(row[:n], row[n : 2 * n]) for row in rows for n in range(16, 128))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_calibration_shows_recall_at_every_distance(seed):
+    cycle = cycle_for(Form(rotary_dims=8), 11_264, 8192, 512)
+    ends = torch.arange(natural_tokens(11_264, cycle)) % 100 == 0
+    text = torch.arange(2, 2 + len(ends)).masked_fill(ends, 1)
+    palette = Palette(torch.arange(2, 50_000), None)
+    mixture = Mixture(text, palette, 11_264, 512, 8192, 8192, seed, cycle)
+    distances = []
+    for batch in mixture:
+        if batch.positions is not None:
+            row, positions, seen = batch.tokens[0].tolist(), batch.positions[0].tolist(), {}
+            assert positions == sorted(set(positions)) and positions[-1] < 8192
+            for place, position in enumerate(positions):
+                if row[place] == 1:  # nothing is recalled across the end of a document
+                    seen.clear()
+                distances.append(position - seen.setdefault(tuple(row[place:][:4]), position))
+    assert torch.tensor(distances).float().histc(4, 1, 8192).min() >= 30
+
+
+@pytest.mark.parametrize("windows", range(2, 10))
+def test_the_smallest_budgets_still_show_copying_at_short_range(windows):
+    assert "R" in cycle_for(Form(rotary_dims=8), windows * 512, 8192, 512)[:windows]
+
+
+@pytest.mark.parametrize("length", [16, 63, 64, 65, 100, 129])
+@pytest.mark.parametrize("reach", [8, 64, 65, 130])
+def test_windows_of_any_length_stay_within_reach(length, reach, tokens):
+    text = torch.arange(4000) % 200 + 2
+    cycle = cycle_for(Form(rotary_dims=8), 21 * length, reach, length)
+    for batch in Mixture(text, tokens.palette, 21 * length, length, 200, reach, 0, cycle):
+        if batch.positions is not None:
+            assert batch.positions.shape == batch.tokens.shape
+            assert batch.positions.diff().min() >= 1 and batch.positions.max() < reach

@@ -23,7 +23,7 @@ from gqa_convert.runner.hardware import pick_device
 from gqa_convert.runner.network import Network
 from gqa_convert.runner.passes import embed
 from gqa_convert.runner.stream import Shelf, Stream, open_shelf
-from gqa_convert.text.mixture import Mixture, natural_tokens
+from gqa_convert.text.mixture import Mixture, cycle_for, natural_tokens
 from gqa_convert.text.supply import Supply
 
 # Rough shares of a block's time, for the ETA: the source, our inputs, the fit and our outputs.
@@ -47,16 +47,18 @@ def calibrate(
     if saved.finished < layout.layers:
         lengths = plan.check_lengths(layout, settings.context, settings.effort)
         total = plan.calibration_tokens(model, settings)
-        supply.prepare(lengths.held_out, natural_tokens(total))
-        text, reach = supply.body_stream(natural_tokens(total)), plan.reach(model, lengths.context)
+        reach = plan.reach(model, lengths.context)
+        cycle = cycle_for(layout.form, total, reach, lengths.seq_len)
+        supply.prepare(lengths.held_out, natural_tokens(total, cycle))
         mixture = Mixture(
-            text,
+            supply.body_stream(natural_tokens(total, cycle)),
             supply.tokens.palette,
             total,
             lengths.seq_len,
             lengths.context,
             reach,
             settings.seed,
+            cycle,
         )
         with open_shelf(work.scratch, device) as shelf:
             syllabus = make_syllabus(mixture, layout.layers)

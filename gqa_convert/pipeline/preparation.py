@@ -124,7 +124,7 @@ def conversion_needs(
     memory = plan.streaming_bytes(model)
     if supply is not None:
         from gqa_convert.runner.hardware import compute_dtype, pick_device, require_memory
-        from gqa_convert.text.mixture import natural_tokens
+        from gqa_convert.text.mixture import cycle_for, natural_tokens
 
         device, budget = pick_device(settings.device), plan.calibration_tokens(model, settings)
         lengths = plan.check_lengths(model.layout, settings.context, settings.effort)
@@ -133,9 +133,10 @@ def conversion_needs(
         require_memory(
             memory, device, "One layer", "Lower --context, or use a larger device.", False
         )
-        memory = max(
-            memory, supply.check(lengths.held_out, natural_tokens(budget), lengths.seq_len)
-        )
+        reach = plan.reach(model, lengths.context)
+        cycle = cycle_for(model.layout.form, budget, reach, lengths.seq_len)
+        body = natural_tokens(budget, cycle)
+        memory = max(memory, supply.check(lengths.held_out, body, lengths.seq_len))
         if budget:
             # Finished blocks, and the activations that may spill.
             blocks = sum(plan.attention_parameters(one) * one.layers for one in targets)

@@ -12,20 +12,33 @@ from random import Random
 import torch
 from torch import Tensor
 
+from gqa_convert.heads.attention import Form
 from gqa_convert.runner.passes import Batch
 from gqa_convert.text.tokens import Palette
 
-# One letter for each window of a cycle: Text, Repeated random spans, Openings, and Long, which
-# is one window of several slots.
-_CYCLE = "TRTTOTTRTTTLTTRTTTTRT"
+# One letter for each window of a cycle: Text, Far repeats in text, Repeated random spans,
+# Openings, and Long, which is one window of several slots.
+_NEAR_CYCLE = "TRTTOTTRTTTLTTRTTTTRT"
+_FAR_CYCLE = "TFFTOTRFTTRLTFTTRTFTT"
 _LONG = 4
 _OPENING = 8
 _JUMPS = 3
+_FAR_SPAN = 16
 
 
-def natural_tokens(total: int) -> int:
+def cycle_for(form: Form, total: int, reach: int, seq_len: int) -> str:
+    """Far repeats need room, and RoPE: their jumps spoil a model with learned positions.
+
+    Copying at short range comes first, so a budget too small for both goes without them.
+    """
+    room = reach > seq_len >= 4 * _FAR_SPAN and total // seq_len > _FAR_CYCLE.index("R")
+    return _FAR_CYCLE if form.rotary_dims and room else _NEAR_CYCLE
+
+
+def natural_tokens(total: int, cycle: str) -> int:
     """How much text a mixture of `total` tokens is made from."""
-    return math.ceil(total * (_CYCLE.count("T") + _LONG) / (len(_CYCLE) - 1 + _LONG))
+    slots = cycle.count("T") + cycle.count("F") + _LONG
+    return math.ceil(total * slots / (len(cycle) - 1 + _LONG))
 
 
 @dataclass(frozen=True)
@@ -39,11 +52,12 @@ class Mixture:
     context: int  # no window is longer
     reach: int  # no spread position is higher
     seed: int
+    cycle: str
     synthetic: bool = True  # off for the next-token loss, to which random tokens are noise
 
     @staticmethod
     def longest(total: int, seq_len: int, context: int) -> int:
-        slots = min(_LONG, context // seq_len) if total >= 2 * len(_CYCLE) * seq_len else 1
+        slots = min(_LONG, context // seq_len) if total >= 2 * len(_NEAR_CYCLE) * seq_len else 1
         return max(slots, 1) * seq_len
 
     @cached_property
@@ -52,7 +66,7 @@ class Mixture:
         plan: list[tuple[str, int, int]] = []
         used = read = 0
         while used + self.seq_len <= self.total:
-            kind = _CYCLE[len(plan) % len(_CYCLE)] if self.synthetic else "T"
+            kind = self.cycle[len(plan) % len(self.cycle)] if self.synthetic else "T"
             length = (
                 self.longest(self.total, self.seq_len, self.context)
                 if kind == "L"
@@ -60,7 +74,7 @@ class Mixture:
             )
             length = min(length, self.total - used)
             plan.append((kind, length, read))
-            used, read = used + length, read + length * (kind in "TL")
+            used, read = used + length, read + length * (kind in "TFL")
         # Text is shuffled; the made-up windows stay evenly spread.
         texts = [one for one in plan if one[0] == "T"]
         Random(self.seed).shuffle(texts)
@@ -78,6 +92,9 @@ class Mixture:
             tokens = self._repeats(length, random, generator)
         else:
             tokens = self.text[torch.arange(start, start + length) % len(self.text)].long()
+            if kind == "F":
+                self._echo_across(tokens, random, generator)
+                return Batch(self.palette.started(tokens[None]), self._scattered(length, random))
             if self.synthetic:
                 self._echo(tokens, random, generator)
         spread = self.synthetic and random.random() < 0.5
@@ -119,6 +136,32 @@ class Mixture:
             if random.random() < 0.5:
                 tokens[first : first + span] = self.palette.random((span,), generator, common=True)
             tokens[second : second + span] = tokens[first : first + span]
+
+    def _echo_across(self, tokens: Tensor, random: Random, generator: torch.Generator) -> None:
+        """Repeat many spans of the first half in the second, in another order."""
+        # A model looks no further back than the last end of a document.
+        special = ~torch.isin(tokens, self.palette.ordinary)
+        tokens[special] = self.palette.random((int(special.sum()),), generator, common=True)
+        half = len(tokens) // 2
+        slots = range(1, half - _FAR_SPAN + 1, _FAR_SPAN)
+        count = -(-3 * len(slots) // 4)
+        for first, slot in zip(*(random.sample(slots, count) for _ in range(2)), strict=True):
+            span, second = random.randint(6, _FAR_SPAN), half + slot
+            if random.random() < 0.6:
+                tokens[first : first + span] = self.palette.random((span,), generator, common=True)
+            tokens[second : second + span] = tokens[first : first + span]
+
+    def _scattered(self, length: int, random: Random) -> Tensor:
+        """Positions that strew the first half, in pieces, over the whole reach before the second.
+
+        Recall survives only at the distances that were shown, and a fit has few such windows.
+        """
+        positions, room = torch.arange(length), self.reach - length
+        cuts = range(1 + 2 * _FAR_SPAN, length // 2 + 2, 2 * _FAR_SPAN)
+        shifts = [*sorted(random.randint(0, room) for _ in cuts[1:]), room]
+        for cut, shift in zip(cuts, shifts, strict=True):
+            positions[cut:] = torch.arange(cut, length) + shift
+        return positions[None]
 
     def _spread(self, length: int, random: Random) -> Tensor | None:
         """Positions with a few jumps, so that a short window holds long distances."""

@@ -21,7 +21,7 @@ from gqa_convert.measure.suite import build_suite
 from gqa_convert.recipe import Convert, Uptrain
 from gqa_convert.results import Needs, TrainingSummary
 from gqa_convert.runner import hardware
-from gqa_convert.text.mixture import Mixture, natural_tokens
+from gqa_convert.text.mixture import Mixture, cycle_for, natural_tokens
 from gqa_convert.text.sampling import Samples
 from gqa_convert.text.supply import Supply
 from gqa_convert.text.tokens import Tokens
@@ -64,15 +64,19 @@ class Course:
         manifest = manifest_of(student.source) or plan.manifest_for(
             student, student.layout.kv_heads
         )
-        natural, repeats = self._text(work, sum(one.tokens_learned for one in manifest.steps))
+        reach = plan.reach(student, self.lengths.context)
+        cycle = cycle_for(student.layout.form, self.tokens, reach, self.seq_len)
+        used = sum(one.tokens_learned for one in manifest.steps)
+        natural, repeats = self._text(work, used, cycle)
         mixture = Mixture(
             natural,
             self.supply.tokens.palette,
             total=self.tokens,
             seq_len=self.seq_len,
             context=self.lengths.context,
-            reach=plan.reach(student, self.lengths.context),
+            reach=reach,
             seed=settings.seed,
+            cycle=cycle,
             synthetic=settings.loss == "distill",
         )
         if repeats > 1:
@@ -119,11 +123,11 @@ class Course:
             shutil.copyfile(folder / state.LOG, staged / state.LOG)
             return manifest.complete(staged)
 
-    def _text(self, work: Work, used: int) -> tuple[Tensor, float]:
+    def _text(self, work: Work, used: int, cycle: str) -> tuple[Tensor, float]:
         """The tokens to train on, saved for a resumed run, and how often each is used."""
         path, settings = work.path("training") / TEXT, self.settings
         distills = settings.loss == "distill"
-        wanted = natural_tokens(self.tokens) if distills else self.tokens
+        wanted = natural_tokens(self.tokens, cycle) if distills else self.tokens
         extra = 0
         if self.teacher and distills and not self.supply.sampled:
             extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED)
