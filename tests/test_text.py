@@ -202,8 +202,8 @@ def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens
         < max(int(batch.positions.max()) for batch in batches if batch.positions is not None)
         < 4096
     )
-    rows = [batch.tokens[0] for batch in batches if len(batch.tokens) == 1]
-    assert any(torch.equal(row[:n], row[n : 2 * n]) for row in rows for n in range(16, 128))
+    row = batches[cycle.index("R")].tokens[0]
+    assert any(torch.equal(row[:span], row[span : 2 * span]) for span in range(16, 128))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -49,9 +49,10 @@ def calibrate(
         total = plan.calibration_tokens(model, settings)
         reach = plan.reach(model, lengths.context)
         cycle = cycle_for(layout.form, total, reach, lengths.seq_len)
-        supply.prepare(lengths.held_out, natural_tokens(total, cycle))
+        body = natural_tokens(total, cycle)
+        supply.prepare(lengths.held_out, body)
         mixture = Mixture(
-            supply.body_stream(natural_tokens(total, cycle)),
+            supply.body_stream(body),
             supply.tokens.palette,
             total,
             lengths.seq_len,

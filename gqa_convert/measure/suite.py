@@ -98,7 +98,7 @@ def _haystack(supply: Supply, context: int, wanted: int) -> tuple[Tensor, Tensor
     held_out[opening : opening + gap] = False
     haystack = torch.cat([held[:opening], filler, held[opening:]])
     # A model rightly recalls nothing from before the end of a document, so this is one document.
-    special = ~torch.isin(haystack, supply.tokens.palette.ordinary)
+    special = supply.tokens.palette.special(haystack)
     haystack[special] = supply.tokens.encode("\n")[-1]
     return haystack, held_out & ~special
 

@@ -20,6 +20,7 @@ from gqa_convert.text.tokens import Palette
 # Openings, and Long, which is one window of several slots.
 _NEAR_CYCLE = "TRTTOTTRTTTLTTRTTTTRT"
 _FAR_CYCLE = "TFFTOTRFTTRLTFTTRTFTT"
+_FEWEST_FOR_FAR = _FAR_CYCLE.index("R") + 1  # windows
 _LONG = 4
 _OPENING = 8
 _JUMPS = 3
@@ -31,7 +32,7 @@ def cycle_for(form: Form, total: int, reach: int, seq_len: int) -> str:
 
     Copying at short range comes first, so a budget too small for both goes without them.
     """
-    room = reach > seq_len >= 4 * _FAR_SPAN and total // seq_len > _FAR_CYCLE.index("R")
+    room = reach > seq_len >= 4 * _FAR_SPAN and total // seq_len >= _FEWEST_FOR_FAR
     return _FAR_CYCLE if form.rotary_dims and room else _NEAR_CYCLE
 
 
@@ -133,23 +134,32 @@ class Mixture:
             span = random.randint(4, 24)
             first = random.randint(1, len(tokens) - 2 * span)
             second = random.randint(first + span, len(tokens) - span)
-            if random.random() < 0.5:
-                tokens[first : first + span] = self.palette.random((span,), generator, common=True)
-            tokens[second : second + span] = tokens[first : first + span]
+            self._copy(tokens, first, second, span, random.random() < 0.5, generator)
 
     def _echo_across(self, tokens: Tensor, random: Random, generator: torch.Generator) -> None:
         """Repeat many spans of the first half in the second, in another order."""
         # A model looks no further back than the last end of a document.
-        special = ~torch.isin(tokens, self.palette.ordinary)
+        special = self.palette.special(tokens)
         tokens[special] = self.palette.random((int(special.sum()),), generator, common=True)
         half = len(tokens) // 2
         slots = range(1, half - _FAR_SPAN + 1, _FAR_SPAN)
         count = -(-3 * len(slots) // 4)
         for first, slot in zip(*(random.sample(slots, count) for _ in range(2)), strict=True):
             span, second = random.randint(6, _FAR_SPAN), half + slot
-            if random.random() < 0.6:
-                tokens[first : first + span] = self.palette.random((span,), generator, common=True)
-            tokens[second : second + span] = tokens[first : first + span]
+            self._copy(tokens, first, second, span, random.random() < 0.6, generator)
+
+    def _copy(
+        self,
+        tokens: Tensor,
+        first: int,
+        second: int,
+        span: int,
+        made_up: bool,
+        generator: torch.Generator,
+    ) -> None:
+        if made_up:
+            tokens[first : first + span] = self.palette.random((span,), generator, common=True)
+        tokens[second : second + span] = tokens[first : first + span]
 
     def _scattered(self, length: int, random: Random) -> Tensor:
         """Positions that strew the first half, in pieces, over the whole reach before the second.

@@ -34,6 +34,9 @@ class Palette:
         draws = torch.rand(shape, generator=generator, dtype=torch.float64) ** (2 if common else 1)
         return self.ordinary[(draws * len(self.ordinary)).long()]
 
+    def special(self, tokens: Tensor) -> Tensor:
+        return ~torch.isin(tokens, self.ordinary)
+
     def started(self, windows: Tensor) -> Tensor:
         """BOS replaces the first token, which is never scored, where the tokenizer adds one."""
         windows = windows.long().clone()
