@@ -1,4 +1,4 @@
-"""One typed function for each command. Its arguments are the fields of its settings class.
+"""One typed function for each command. Its arguments are the fields of its options class.
 
 Each imports its work late, so that importing the package costs next to nothing.
 """
@@ -9,26 +9,36 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, fields
 from typing import Any, ParamSpec, TypeVar
 
-from gqa_convert import recipe, results
-from gqa_convert.settings import Settings
+from gqa_convert import results
+from gqa_convert.options import (
+    Bench,
+    Convert,
+    Evaluate,
+    Inspect,
+    ModelJob,
+    Push,
+    Run,
+    Sweep,
+    Uptrain,
+    Verify,
+)
+from gqa_convert.validation import Options
 
 P = ParamSpec("P")
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=Options)
 R = TypeVar("R", bound=results.Result)
 
 
 @dataclass(frozen=True)
 class Command:
-    settings: Any
+    options: Any
     call: Callable[..., results.Result]
 
     @property
     def fields(self) -> list[Field[Any]]:
         """A command's own fields come last in its class, but first here: they matter most."""
-        order = [
-            name for kind in self.settings.__mro__ for name in signatures.get_annotations(kind)
-        ]
-        return sorted(fields(self.settings), key=lambda item: order.index(item.name))
+        order = [name for kind in self.options.__mro__ for name in signatures.get_annotations(kind)]
+        return sorted(fields(self.options), key=lambda item: order.index(item.name))
 
 
 COMMANDS: dict[str, Command] = {}
@@ -37,19 +47,15 @@ COMMANDS: dict[str, Command] = {}
 def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     def wrap(work: Callable[[S], R]) -> Callable[P, R]:
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            from gqa_convert.report.files import reporting
+            from gqa_convert.pipeline.reporting import reporting
 
-            settings = kind(*args, **kwargs)
-            if (
-                isinstance(settings, recipe.ModelJob | recipe.Run)
-                and int(os.environ.get("WORLD_SIZE", "1")) > 1
-            ):
-                from gqa_convert.training.team import together
+            options = kind(*args, **kwargs)
+            if isinstance(options, ModelJob | Run) and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                from gqa_convert.training.distributed import run_on_rank_zero
 
-                return together(
-                    lambda: reporting(work, settings), getattr(settings, "device", "auto")
-                )
-            return reporting(work, settings)
+                device = getattr(options, "device", "auto")
+                return run_on_rank_zero(lambda: reporting(work, options), device)
+            return reporting(work, options)
 
         call.__name__, call.__qualname__, call.__doc__ = work.__name__, work.__name__, work.__doc__
         returned = work.__annotations__["return"]
@@ -60,81 +66,82 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
     return wrap
 
 
-@_command("inspect", recipe.Inspect)
-def inspect(settings: recipe.Inspect) -> results.Inspection:
+@_command("inspect", Inspect)
+def inspect(options: Inspect) -> results.Inspection:
     """List every valid number of KV heads and what it saves."""
-    from gqa_convert import inspection
+    from gqa_convert.pipeline import inspection
 
-    return inspection.inspect(settings)
+    return inspection.inspect(options)
 
 
-@_command("convert", recipe.Convert)
-def convert(settings: recipe.Convert) -> results.Output:
+@_command("convert", Convert)
+def convert(options: Convert) -> results.Output:
     """Write a copy of MODEL with fewer KV heads."""
-    from gqa_convert.pipeline import commands
+    from gqa_convert.pipeline.runner import make_model
 
-    return commands.convert(settings)
+    return make_model(options)
 
 
-@_command("verify", recipe.Verify)
-def verify(settings: recipe.Verify) -> results.Verification:
+@_command("verify", Verify)
+def verify(options: Verify) -> results.Verification:
     """Check that MODEL works in stock transformers."""
-    from gqa_convert.measure import verification
+    from gqa_convert.pipeline import verification
 
-    return verification.verify(settings)
+    return verification.verify(options)
 
 
-@_command("eval", recipe.Evaluate)
-def evaluate(settings: recipe.Evaluate) -> results.Evaluation:
+@_command("eval", Evaluate)
+def evaluate(options: Evaluate) -> results.Evaluation:
     """Measure quality beside a reference, and apply gates."""
-    from gqa_convert.measure import evaluation
+    from gqa_convert.pipeline import evaluation
 
-    return evaluation.evaluate(settings)
+    return evaluation.evaluate(options)
 
 
-@_command("bench", recipe.Bench)
-def bench(settings: recipe.Bench) -> results.Benchmark:
+@_command("bench", Bench)
+def bench(options: Bench) -> results.Benchmark:
     """Measure decoding speed and cache memory."""
-    from gqa_convert.measure import speed
+    from gqa_convert.pipeline import benchmark
 
-    return speed.bench(settings)
+    return benchmark.bench(options)
 
 
-@_command("uptrain", recipe.Uptrain)
-def uptrain(settings: recipe.Uptrain) -> results.Output:
+@_command("uptrain", Uptrain)
+def uptrain(options: Uptrain) -> results.Output:
     """Recover quality by training a converted model."""
-    from gqa_convert.pipeline import commands
+    from gqa_convert.pipeline.runner import make_model
 
-    return commands.uptrain(settings)
+    return make_model(options)
 
 
-@_command("sweep", recipe.Sweep)
-def sweep(settings: recipe.Sweep) -> results.SweepResult:
+@_command("sweep", Sweep)
+def sweep(options: Sweep) -> results.SweepResult:
     """Try several numbers of KV heads and recommend one."""
     from gqa_convert.pipeline import sweep as sweeping
 
-    return sweeping.sweep(settings)
+    return sweeping.sweep(options)
 
 
-@_command("push", recipe.Push)
-def push(settings: recipe.Push) -> results.Publication:
+@_command("push", Push)
+def push(options: Push) -> results.Publication:
     """Publish an output to the Hugging Face Hub."""
     from gqa_convert.hub import upload
+    from gqa_convert.plan import PushPlan
 
-    return upload.push(settings)
+    return upload.push(PushPlan(**vars(options)))
 
 
-@_command("run", recipe.Run)
-def run(settings: recipe.Run) -> results.Output:
+@_command("run", Run)
+def run(options: Run) -> results.Output:
     """Convert, uptrain, gate and push from one file."""
     from gqa_convert.pipeline import replay
 
-    return replay.run(settings)
+    return replay.run(options)
 
 
-@_command("families", Settings)
-def list_families(_: Settings) -> results.Families:
+@_command("families", Options)
+def list_families(_: Options) -> results.Families:
     """List the supported model types."""
-    from gqa_convert.families import runtimes
+    from gqa_convert.architectures import engines
 
-    return runtimes.list_families()
+    return engines.list_families()

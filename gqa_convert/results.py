@@ -220,6 +220,7 @@ class Output(Result):
     source_cache_bytes_per_token: int
     cache_bytes_per_token: int
     calibration_tokens: int | None
+    plan: dict[str, dict[str, Any]]  # each stage with its resolved settings
     needs: Needs
     dry_run: bool
     notes: list[str]

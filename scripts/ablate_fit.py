@@ -13,8 +13,8 @@ from unittest import mock
 from harness import PYTHIA, report
 
 import gqa_convert
-from gqa_convert.heads.fit import Steps
-from gqa_convert.text.mixture import Mixture
+from gqa_convert.data.mixture import MixtureDataset
+from gqa_convert.solver.fit import FitSteps
 
 wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
 scratch.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ scratch.mkdir(parents=True, exist_ok=True)
 
 
 def steps(**changes):
-    return setting("calibrate.blockwise.Steps", lambda **usual: Steps(**usual | changes))
+    return setting("stages.layerwise_fit.FitSteps", lambda **usual: FitSteps(**usual | changes))
 
 
 def setting(name, value):
@@ -30,9 +30,9 @@ def setting(name, value):
 
 
 def cycle(kinds):
-    from gqa_convert.text.mixture import _FAR_CYCLE
+    from gqa_convert.data.mixture import _FAR_CYCLE
 
-    return setting("text.mixture._FAR_CYCLE", re.sub(f"[{kinds}]", "T", _FAR_CYCLE))
+    return setting("data.mixture._FAR_CYCLE", re.sub(f"[{kinds}]", "T", _FAR_CYCLE))
 
 
 VARIANTS = {
@@ -41,11 +41,12 @@ VARIANTS = {
     "no grouping": [steps(grouping=False)],
     "no refinement": [steps(epochs=0)],
     "no output refit": [steps(refit=False)],
-    "no drift repair": [setting("calibrate.block._TOKENS_FOR_HALF", 1e12)],
-    "no repeated spans": [cycle("RF"), mock.patch.object(Mixture, "_echo")],
-    "no openings or rare tokens": [cycle("O"), setting("calibrate.syllabus._MOST_EXTRA", 0)],
+    "no drift repair": [setting("stages.reconstruction._TOKENS_FOR_HALF", 1e12)],
+    "no repeated spans": [cycle("RF"), mock.patch.object(MixtureDataset, "_echo")],
+    "no openings or rare tokens": [cycle("O"), setting("data.calibration._MOST_EXTRA", 0)],
     "no spread positions": [
-        mock.patch.object(Mixture, name, return_value=None) for name in ("_spread", "_scattered")
+        mock.patch.object(MixtureDataset, name, return_value=None)
+        for name in ("_spread", "_scattered")
     ],
     "WikiText in place of samples": [],
 }
@@ -57,7 +58,9 @@ for number, (name, patches) in enumerate(VARIANTS.items()):
         for patch in patches:
             stack.enter_context(patch)
         # The closing check would only repeat, on other text, what is measured below.
-        stack.enter_context(setting("pipeline.commands.Check", lambda *_: None))
+        stack.enter_context(
+            setting("pipeline.runner.measured", lambda _, outputs, __: outputs.values())
+        )
         data = [wiki] * name.startswith("WikiText")
         gqa_convert.convert(
             PYTHIA,

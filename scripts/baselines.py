@@ -60,9 +60,11 @@ def distill(student_name, teacher_name, path, steps, rate):
 
     def kl(window):
         with torch.no_grad():
-            taught = teacher(window[None]).logits[0, :-1].log_softmax(-1)
+            teacher_output = teacher(window[None]).logits[0, :-1].log_softmax(-1)
         learned = student(window[None]).logits[0, :-1].log_softmax(-1)
-        return torch.nn.functional.kl_div(learned, taught, reduction="batchmean", log_target=True)
+        return torch.nn.functional.kl_div(
+            learned, teacher_output, reduction="batchmean", log_target=True
+        )
 
     start, body = time.perf_counter(), windows[32:]
     for window in body[

@@ -19,11 +19,12 @@ wiki, scratch, parts = (
 SAMPLE = f"""
 import time, torch
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.families.model import open_model
-from gqa_convert.text.sampling import Samples
-from gqa_convert.text.tokens import Tokens
+from gqa_convert.architectures.model import open_model
+from gqa_convert.data.sampling import ModelSamples
+from gqa_convert.data.tokenizer import Tokenizer
 model = open_model(open_source({SMOL!r}))
-samples, start = Samples(model, Tokens(model.source), 0, torch.device("cpu")), time.perf_counter()
+samples = ModelSamples(model, Tokenizer(model.source), 0, torch.device("cpu"))
+start = time.perf_counter()
 samples.prepare(body=16384)
 print(time.perf_counter() - start)
 """

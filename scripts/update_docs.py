@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 import gqa_convert
 from gqa_convert.api import COMMANDS
-from gqa_convert.settings import flag
+from gqa_convert.validation import flag
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -6,9 +6,8 @@ import pytest
 from tiny import same_weights, save_tiny
 
 import gqa_convert
-from gqa_convert.runner import network
-from gqa_convert.training import course
-from gqa_convert.training.activations import Allowance
+from gqa_convert.runtime import lazy_model as network
+from gqa_convert.training.models import ActivationBudget
 
 
 @pytest.fixture
@@ -19,7 +18,10 @@ def recomputes(text, monkeypatch):
 
     def run(source, out, free):
         calls.clear()
-        monkeypatch.setattr(course, "Allowance", lambda *args: replace(Allowance(*args), free=free))
+        monkeypatch.setattr(
+            "gqa_convert.training.models.ActivationBudget",
+            lambda *args: replace(ActivationBudget(*args), free=free),
+        )
         settings = {"kv_heads": 2, "method": "mean", "uptrain_tokens": 512, "seq_len": 64}
         result = gqa_convert.convert(source, out, data=text, **settings)
         assert result.training.best_step
@@ -41,8 +43,7 @@ def test_free_memory_does_not_change_the_weights(recomputes, llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("free", "modest", "longest"),
-    [(10**9, 0, 512), (10**9, 40_000, 4000), (1000, 40_000, 100)],
+    ("free", "modest", "longest"), [(10**9, 0, 512), (10**9, 40_000, 4000), (1000, 40_000, 100)]
 )
 def test_long_windows_get_only_a_modest_share(free, modest, longest):
-    assert Allowance(free, modest, usual=512, scores=2).longest_kept(8) == longest
+    assert ActivationBudget(free, modest, usual=512, scores=2).longest_kept(8) == longest

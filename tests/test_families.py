@@ -3,28 +3,20 @@
 import pytest
 import torch
 import transformers
-from tiny import (
-    edit_json,
-    load,
-    logits,
-    save_tiny,
-    some_tokens,
-    tensors,
-)
+from tiny import edit_json, load, logits, save_tiny, some_tokens, tensors
 from tiny_models import ROWS
 from torch.testing import assert_close
 from transformers import AutoConfig
 
 import gqa_convert
+from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
+from gqa_convert.architectures.model import open_model
+from gqa_convert.architectures.translate import read_attention, regrouped
+from gqa_convert.architectures.unlisted import examine
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.families.model import open_model
-from gqa_convert.families.table import FAMILIES, GROUPED_BIGCODE
-from gqa_convert.families.translate import read_attention, regrouped
-from gqa_convert.families.unlisted import examine
-from gqa_convert.heads.attention import KV_PARTS
-from gqa_convert.runner.network import OUTER, Network
-from gqa_convert.runner.passes import Batch, final_states
-from gqa_convert.runner.stream import open_shelf
+from gqa_convert.runtime.activations import Batch, final_states, open_activation_store
+from gqa_convert.runtime.lazy_model import OUTER, LazyModel
+from gqa_convert.solver.attention import KV_PARTS
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-3}
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
@@ -45,10 +37,10 @@ def fewer(source):
 
 def with_equal_heads(source, kv_heads, folder):
     model = open_model(open_source(source))
-    size = model.layout.kv_heads // kv_heads
+    size = model.spec.kv_heads // kv_heads
 
     def equalised(layer):
-        attention = read_attention(model.checkpoint, model.layout, layer)
+        attention = read_attention(model.checkpoint, model.spec, layer)
         parts = {
             n: p[::size].repeat_interleave(size, 0)
             for n, p in attention.parts.items()
@@ -58,7 +50,7 @@ def with_equal_heads(source, kv_heads, folder):
 
     folder.mkdir()
     model.save(
-        regrouped(model.checkpoint, model.layout, model.layout.kv_heads, equalised), folder, 10**9
+        regrouped(model.checkpoint, model.spec, model.spec.attention, equalised), folder, 10**9
     )
     return folder
 
@@ -123,11 +115,11 @@ def test_uptraining_improves_it(source, train, text, out):
 
 
 def test_the_runner_gives_the_whole_models_logits(source, tmp_path):
-    network = Network(open_model(open_source(source)).as_saved, CPU)
-    with open_shelf(tmp_path, CPU) as shelf:
-        hidden = final_states(network, [Batch(some_tokens(2, 24))], shelf, lambda _: None)[0]
+    network = LazyModel(open_model(open_source(source)).as_saved, CPU)
+    with open_activation_store(tmp_path, CPU) as store:
+        hidden = final_states(network, [Batch(some_tokens(2, 24))], store, lambda _: None)[0]
     assert all(weight.is_meta for weight in network.module.parameters())
-    with network.holding(OUTER):
+    with network.loaded(OUTER):
         assert_close(network.logits(hidden.flatten(0, 1)), logits(source).flatten(0, 1), **CLOSE)
 
 
@@ -151,7 +143,7 @@ _BY_NAME_ONLY = ("falcon", "gpt_bigcode", "olmo", "stablelm/normed", "phi/normed
 )
 def test_records_agree_with_experiment(row, tmp_path):
     model = open_model(open_source(save_tiny(tmp_path / "source", row)))
-    found, record = examine(model.checkpoint.config), model.layout.family
+    found, record = examine(model.checkpoint.config), model.spec.family
     for name in ("rotary", "rotary_share", "join", "norm", "output", "fused", "ordered"):
         assert getattr(found, name) == getattr(record, name), name
 

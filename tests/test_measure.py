@@ -10,19 +10,18 @@ import torch
 from tiny import cli, load, save_tiny, tiny_tokenizer
 
 import gqa_convert
+from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.families.model import open_model
-from gqa_convert.measure.gates import apply_gates
-from gqa_convert.measure.scores import Scores
-from gqa_convert.measure.suite import build_suite
-from gqa_convert.measure.summary import Sheet, summarise, verdict
-from gqa_convert.plan import Lengths
-from gqa_convert.recipe import Gates
-from gqa_convert.runner import placement
-from gqa_convert.runner.network import Network
-from gqa_convert.text.data import find_data
-from gqa_convert.text.supply import data_supply
-from gqa_convert.text.tokens import Tokens
+from gqa_convert.data.files import find_data
+from gqa_convert.data.text_source import corpus_source
+from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.evaluation.gates import apply_gates
+from gqa_convert.evaluation.scores import TokenScores
+from gqa_convert.evaluation.suite import build_suite
+from gqa_convert.evaluation.summary import SuiteScores, summarise, verdict
+from gqa_convert.plan import EvalLengths
+from gqa_convert.runtime import placement
+from gqa_convert.runtime.lazy_model import LazyModel
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -60,7 +59,7 @@ def test_a_model_against_itself_on_sampled_text(llama):
 
 def test_spilling_to_disk_changes_nothing(llama, pooled, fitted, text, out, monkeypatch):
     expected = gqa_convert.evaluate(pooled, reference=llama, data=[text], windows=20)
-    monkeypatch.setattr("gqa_convert.runner.stream.CPU_BUDGET", 20_000)
+    monkeypatch.setattr("gqa_convert.runtime.activations.CPU_BUDGET", 20_000)
     assert gqa_convert.evaluate(pooled, reference=llama, data=[text], windows=20) == expected
     gqa_convert.convert(llama, out, kv_heads=2, data=[text], calibration_tokens=4096)
     assert (out / "model.safetensors").read_bytes() == (fitted / "model.safetensors").read_bytes()
@@ -68,9 +67,9 @@ def test_spilling_to_disk_changes_nothing(llama, pooled, fitted, text, out, monk
 
 @pytest.fixture
 def suite(text, tmp_path):
-    tokens = Tokens(open_source(save_tiny(tmp_path / "chat", "llama", chat=True)))
+    tokens = Tokenizer(open_source(save_tiny(tmp_path / "chat", "llama", chat=True)))
     return tokens, build_suite(
-        data_supply([find_data(text)], None, tokens), Lengths(4096, 256, 2), 512, 0
+        corpus_source([find_data(text)], None, tokens), EvalLengths(4096, 256, 2), 512, 0
     )
 
 
@@ -98,8 +97,8 @@ def test_losing_long_range_retrieval_shows_in_the_verdict(suite):
                 reach if item.kind != "chat" else reach // 40
             )
             guess = torch.where(right, item.batch.tokens, 0)
-            scores.append(Scores(torch.ones(guess.shape), guess, torch.zeros(guess.shape)))
-        return Sheet(suite, scores)
+            scores.append(TokenScores(torch.ones(guess.shape), guess, torch.zeros(guess.shape)))
+        return SuiteScores(suite, scores)
 
     whole, short = summarise(sheet(9999), sheet(9999)), summarise(sheet(1024), sheet(9999))
     assert (whole.verdict, whole.retrieval, whole.reply_end_agreement) == ("close", 1, 1)
@@ -128,7 +127,7 @@ def test_verdicts(ratio, retrieval, expected):
 
 def test_gates(llama, text):
     good = replace(gqa_convert.evaluate(llama, reference=llama, data=[text]), retrieval=0.95)
-    gates = Gates(max_kl=0.1, max_ppl_ratio=1.1, min_retrieval=0.9)
+    gates = {"max_kl": 0.1, "max_ppl_ratio": 1.1, "min_retrieval": 0.9}
 
     def passed(gates=gates, **changes):
         return [
@@ -141,8 +140,8 @@ def test_gates(llama, text):
     assert passed(retrieval=None) == [True, True, False]
     assert passed(kl=math.nan) == [False] * 3
     collapsed = {"verdict": "collapsed", "perplexity_ratio": 50.0}
-    assert passed(Gates(), **collapsed) == [False]
-    assert passed(Gates(max_ppl_ratio=60), **collapsed) == [True]
+    assert passed({}, **collapsed) == [False]
+    assert passed({"max_ppl_ratio": 60}, **collapsed) == [True]
 
 
 def test_a_failed_gate_exits_3_with_the_full_result(llama, pooled, text):
@@ -201,7 +200,7 @@ def test_bench_says_when_keys_are_copied(tmp_path):
 @pytest.mark.parametrize("row", ["llama", "gpt_bigcode"])
 def test_a_model_too_large_for_one_gpu_is_spread_by_whole_blocks(row, tmp_path, monkeypatch):
     source = open_model(open_source(save_tiny(tmp_path / "source", row)))
-    network = Network(source.checkpoint, torch.device("cuda"), torch.float32)
+    network = LazyModel(source.checkpoint, torch.device("cuda"), torch.float32)
     monkeypatch.setattr(placement, "gpus", lambda _: [0, 1])
     monkeypatch.setattr(placement, "free_memory", lambda _: source.checkpoint.nbytes)
     monkeypatch.setattr(placement, "get_balanced_memory", lambda _, room, **__: room)
@@ -215,9 +214,9 @@ def test_a_model_too_large_for_one_gpu_is_spread_by_whole_blocks(row, tmp_path, 
 
 def test_no_document_ends_between_a_needle_and_its_question(llama, tmp_path):
     (rows := tmp_path / "rows.jsonl").write_text('{"text": "A short row."}\n' * 400)
-    tokens = Tokens(open_source(llama))
-    supply = data_supply([find_data(rows)], None, tokens)
-    suite = build_suite(supply, Lengths(context=512, seq_len=64, windows=1), 256, seed=0)
+    tokens = Tokenizer(open_source(llama))
+    text_source = corpus_source([find_data(rows)], None, tokens)
+    suite = build_suite(text_source, EvalLengths(context=512, seq_len=64, windows=1), 256, seed=0)
     windows, long = (tokens.decode(item.batch.tokens[0].tolist()) for item in suite.items[:2])
     assert suite.questions
     assert ("</s>" in windows, "</s>" in long) == (True, False)

@@ -15,11 +15,11 @@ from tiny import cli, edit_json, read_json, same_weights
 
 import gqa_convert
 from gqa_convert import RefusedError
+from gqa_convert.options import Convert
 from gqa_convert.pipeline.recipes import read_recipe
 from gqa_convert.pipeline.sweep import recommend
-from gqa_convert.recipe import Convert
 from gqa_convert.results import SweepPoint
-from gqa_convert.runner.network import Network
+from gqa_convert.runtime.lazy_model import LazyModel
 
 RECIPE = "model: me/source\nout: out\nkv_heads: 2\n"
 
@@ -49,13 +49,13 @@ def test_a_sweep_resumes_and_keeps_what_convert_would_make(llama, fitted, text, 
 
 
 def test_a_sweep_runs_the_source_once_for_any_number_of_counts(llama, text, tmp_path, monkeypatch):
-    real, loads = Network.load, []
+    real, loads = LazyModel.load, []
 
     def counting(self, piece, *args):
         loads[-1] += piece == 0 and self.module.config.num_key_value_heads == 4
         real(self, piece, *args)
 
-    monkeypatch.setattr(Network, "load", counting)
+    monkeypatch.setattr(LazyModel, "load", counting)
     for counts in ([2], [2, 1]):
         loads.append(0)
         gqa_convert.sweep(

@@ -1,4 +1,4 @@
-"""Text and tables as people save them, the held-out head, and sampling."""
+"""Text and tables as people save them, and the held-out split."""
 
 import csv
 import gzip
@@ -8,20 +8,15 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-import torch
 from tiny import process, prose, save_tiny
 
 import gqa_convert
 from gqa_convert import RefusedError
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.families.model import open_model
-from gqa_convert.heads.attention import Form
-from gqa_convert.text import sampling
-from gqa_convert.text.corpus import Corpus
-from gqa_convert.text.data import find_data
-from gqa_convert.text.mixture import Mixture, cycle_for, natural_tokens
-from gqa_convert.text.supply import data_supply
-from gqa_convert.text.tokens import Palette, Tokens
+from gqa_convert.data.corpus import Corpus
+from gqa_convert.data.files import find_data
+from gqa_convert.data.text_source import corpus_source
+from gqa_convert.data.tokenizer import Tokenizer
 
 ROWS = ['One, "two"; three.', "NA", "第二行\nwith a break", "007"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -34,7 +29,7 @@ def chatty(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(chatty):
-    return Tokens(open_source(chatty))
+    return Tokenizer(open_source(chatty))
 
 
 def read(path, tokens, column=None):
@@ -100,7 +95,7 @@ def test_conversations_go_through_the_template(row, tokens, llama, tmp_path):
     (path := tmp_path / "chat.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     assert read(path, tokens) == "[u]Hi</s>[a]Hello</s>" * 2
     with pytest.raises(RefusedError, match="no chat template"):
-        read(path, Tokens(open_source(llama)))
+        read(path, Tokenizer(open_source(llama)))
 
 
 def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
@@ -134,7 +129,7 @@ def test_unreadable_files_name_the_cause(name, content, why, tokens, tmp_path):
 
 
 def test_reading_in_pieces_gives_the_whole_texts_tokens(tokens, text, monkeypatch):
-    monkeypatch.setattr("gqa_convert.text.data._READ", 97)
+    monkeypatch.setattr("gqa_convert.data.files._READ", 97)
     assert Corpus(find_data(text), None, tokens).first(10**7).tolist() == tokens.encode(
         text.read_text()
     )
@@ -156,11 +151,14 @@ def test_a_hub_data_set_is_streamed(hub, llama, text):
 def test_heads_and_bodies_are_apart_and_corpora_share_equally(tokens, tmp_path):
     for name, size in (("a", 4000), ("b", 400), ("c", 4000)):
         (tmp_path / name).write_text(name * (size // 4) + name.upper() * (3 * size // 4))
-    supply = data_supply([find_data(tmp_path / name) for name in "abc"], None, tokens)
-    assert tokens.decode(supply.head_windows(5, 100).flatten()) == "a" * 200 + "b" * 100 + "c" * 200
-    assert tokens.decode(supply.body_stream(1300)) == "A" * 500 + "B" * 300 + "C" * 500
+    text_source = corpus_source([find_data(tmp_path / name) for name in "abc"], None, tokens)
+    assert (
+        tokens.decode(text_source.validation_windows(5, 100).flatten())
+        == "a" * 200 + "b" * 100 + "c" * 200
+    )
+    assert tokens.decode(text_source.train_tokens(1300)) == "A" * 500 + "B" * 300 + "C" * 500
     with pytest.raises(RefusedError, match=r"has 6,300 tokens after.*needs 9,000 \(about 12,000"):
-        supply.check(100, 9000, 100)
+        text_source.require(100, 9000, 100)
 
 
 def test_eval_never_scores_text_that_was_learned_from(llama, fitted, text, tmp_path):
@@ -169,73 +167,3 @@ def test_eval_never_scores_text_that_was_learned_from(llama, fitted, text, tmp_p
     for corpus in (text, grown):
         with pytest.raises(RefusedError, match="held-out tokens"):
             gqa_convert.evaluate(fitted, data=[corpus], windows=150)
-
-
-def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_path):
-    def samples(seed):
-        return sampling.Samples(open_model(open_source(chatty)), tokens, seed, torch.device("cpu"))
-
-    body = samples(0).take("body", 1280)
-    assert len({tuple(row[:12].tolist()) for row in body.view(10, -1)}) == 10
-    assert tokens.decode(body.view(10, -1)[1]).startswith("[u]")
-    assert not torch.equal(body, samples(1).take("body", 1280))
-    assert not torch.equal(body, samples(0).take("head", 1280))
-    with monkeypatch.context() as patch:
-        patch.setenv("GQA_CONVERT_CACHE", str(tmp_path))
-        assert torch.equal(samples(0).take("body", 256), body[:256])
-    monkeypatch.setattr("gqa_convert.runner.hardware.free_memory", lambda *_: 0)
-    assert torch.equal(samples(0).take("body", 1280), body)
-    with pytest.raises(RefusedError, match="--data"):
-        samples(2).take("body", 128)
-
-
-@pytest.mark.parametrize("rotary_dims", [0, 8])
-def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens):
-    cycle = cycle_for(Form(rotary_dims=rotary_dims), 40_000, 4096, 256)
-    assert ("F" in cycle) == bool(rotary_dims)
-    text = torch.arange(natural_tokens(40_000, cycle)) % 200 + 2
-    batches = list(Mixture(text, tokens.palette, 40_000, 256, 4096, 4096, 0, cycle))
-    assert 40_000 - 256 < sum(batch.tokens.numel() for batch in batches) <= 40_000
-    assert {batch.tokens.shape[1] for batch in batches} >= {8, 256, 1024}
-    assert (
-        1024
-        < max(int(batch.positions.max()) for batch in batches if batch.positions is not None)
-        < 4096
-    )
-    row = batches[cycle.index("R")].tokens[0]
-    assert any(torch.equal(row[:span], row[span : 2 * span]) for span in range(16, 128))
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_short_calibration_shows_recall_at_every_distance(seed):
-    cycle = cycle_for(Form(rotary_dims=8), 11_264, 8192, 512)
-    ends = torch.arange(natural_tokens(11_264, cycle)) % 100 == 0
-    text = torch.arange(2, 2 + len(ends)).masked_fill(ends, 1)
-    palette = Palette(torch.arange(2, 50_000), None)
-    mixture = Mixture(text, palette, 11_264, 512, 8192, 8192, seed, cycle)
-    distances = []
-    for batch in mixture:
-        if batch.positions is not None:
-            row, positions, seen = batch.tokens[0].tolist(), batch.positions[0].tolist(), {}
-            assert positions == sorted(set(positions)) and positions[-1] < 8192
-            for place, position in enumerate(positions):
-                if row[place] == 1:  # nothing is recalled across the end of a document
-                    seen.clear()
-                distances.append(position - seen.setdefault(tuple(row[place:][:4]), position))
-    assert torch.tensor(distances).float().histc(4, 1, 8192).min() >= 30
-
-
-@pytest.mark.parametrize("windows", range(2, 10))
-def test_the_smallest_budgets_still_show_copying_at_short_range(windows):
-    assert "R" in cycle_for(Form(rotary_dims=8), windows * 512, 8192, 512)[:windows]
-
-
-@pytest.mark.parametrize("length", [16, 63, 64, 65, 100, 129])
-@pytest.mark.parametrize("reach", [8, 64, 65, 130])
-def test_windows_of_any_length_stay_within_reach(length, reach, tokens):
-    text = torch.arange(4000) % 200 + 2
-    cycle = cycle_for(Form(rotary_dims=8), 21 * length, reach, length)
-    for batch in Mixture(text, tokens.palette, 21 * length, length, 200, reach, 0, cycle):
-        if batch.positions is not None:
-            assert batch.positions.shape == batch.tokens.shape
-            assert batch.positions.diff().min() >= 1 and batch.positions.max() < reach

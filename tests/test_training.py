@@ -28,17 +28,17 @@ from tiny import (
 
 import gqa_convert
 from gqa_convert import RefusedError
+from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.source import open_source
-from gqa_convert.families.model import open_model
-from gqa_convert.runner.passes import Batch
-from gqa_convert.training.objective import Objective
-from gqa_convert.training.pair import load_pair
-from gqa_convert.training.precision import narrow
-from gqa_convert.training.selection import Standing, holds_up
+from gqa_convert.runtime.activations import Batch
+from gqa_convert.training.checkpoints import ValidationMetrics, no_regression
+from gqa_convert.training.loss import TrainingLoss
+from gqa_convert.training.models import load_models
+from gqa_convert.training.precision import use_bf16_matmuls
 
 
 def pair_of(student, teacher, train):
-    return load_pair(
+    return load_models(
         *(open_model(open_source(one)) for one in (student, teacher)), train, torch.device("cpu")
     )
 
@@ -48,19 +48,23 @@ def pair_of(student, teacher, train):
 def test_the_chunked_loss_has_the_plain_gradient(
     distill, recompute_above, tmp_path, out, monkeypatch
 ):
-    monkeypatch.setattr("gqa_convert.measure.scores._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("gqa_convert.evaluation.scores._CHUNK_LOGITS", 1)
     source, tokens = save_tiny(tmp_path / "source", "llama/biased"), some_tokens(2, 50)
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
     pair = pair_of(out, source, "all")
-    surrogate, loss = Objective(pair, distill, recompute_above)(Batch(tokens), 1 / 98)
+    surrogate, loss = TrainingLoss(pair, distill, recompute_above)(Batch(tokens), 1 / 98)
     surrogate.backward()
 
     student = load(out).requires_grad_()
-    output, taught = (
+    output, teacher_output = (
         student(tokens, labels=tokens),
         load(source)(tokens).logits[:, :-1].log_softmax(-1),
     )
-    kl = (taught.exp() * (taught - output.logits[:, :-1].log_softmax(-1))).sum(-1).mean()
+    kl = (
+        (teacher_output.exp() * (teacher_output - output.logits[:, :-1].log_softmax(-1)))
+        .sum(-1)
+        .mean()
+    )
     (expected := kl if distill else output.loss).backward()
     assert loss / 98 == pytest.approx(expected.item(), rel=1e-3)
     for name, weight in student.named_parameters():
@@ -90,9 +94,9 @@ def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path,
     save_file(weights, source / "model.safetensors")
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
     pair, batch = pair_of(out, source, "attention"), Batch(some_tokens(2, 50))
-    exact = Objective(pair, True, 999)(batch, 1)[1].item()
-    assert narrow(pair, batch.tokens) == survives
-    assert Objective(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
+    exact = TrainingLoss(pair, True, 999)(batch, 1)[1].item()
+    assert use_bf16_matmuls(pair, batch.tokens) == survives
+    assert TrainingLoss(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
     ours, theirs = (next(one.blocks[0].mlp.parameters()) for one in (pair.student, pair.teacher))
     assert ours.data_ptr() == theirs.data_ptr()
     assert ours.dtype == (torch.bfloat16 if survives else torch.float32)
@@ -100,10 +104,10 @@ def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path,
 
 @pytest.mark.parametrize("loss", [{"long_score": 0.31}, {"copy": 0.86}, {"needles": 0.7}])
 def test_a_lower_kl_does_not_excuse_another_loss(loss):
-    first = Standing(score=0.2, long_score=0.3, copy=0.9, needles=1.0)
+    first = ValidationMetrics(score=0.2, long_score=0.3, copy=0.9, needles=1.0)
     better = replace(first, score=0.1, copy=0.88)
-    assert holds_up(better, first, needles=18)
-    assert not holds_up(replace(better, **loss), first, needles=18)
+    assert no_regression(better, first, needles=18)
+    assert not no_regression(replace(better, **loss), first, needles=18)
 
 
 def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path, out):
@@ -175,9 +179,9 @@ def test_a_diverging_run_returns_its_input(fitted, text, out):
 
 
 def test_a_nan_stops_the_run_with_the_best_state(pooled, text, out, monkeypatch):
-    real, calls = Objective.forward, iter(range(999))
+    real, calls = TrainingLoss.forward, iter(range(999))
     monkeypatch.setattr(
-        Objective,
+        TrainingLoss,
         "forward",
         lambda self, batch, scale: real(self, batch, scale if next(calls) < 20 else torch.nan),
     )
@@ -237,7 +241,7 @@ def launch(*words):
 
 def test_a_process_that_cannot_see_the_work_folder_stops_the_run(pooled, text, out, tmp_path):
     (script := tmp_path / "elsewhere.py").write_text(
-        "import os, gqa_convert.training.task as task, gqa_convert.cli.app as app\n"
+        "import os, gqa_convert.training.distributed as task, gqa_convert.cli.app as app\n"
         "if os.environ['RANK'] == '1': task.TEXT = 'absent'\n"
         "app.main()"
     )
@@ -275,7 +279,7 @@ def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
 def test_what_cannot_work_is_refused_first(pooled, text, out, monkeypatch):
     with pytest.raises(RefusedError, match="tracker nope is not installed"):
         gqa_convert.uptrain(pooled, out, tokens=999, tracker="nope")
-    monkeypatch.setattr("gqa_convert.runner.hardware.free_memory", lambda *_, **__: 10**6)
+    monkeypatch.setattr("gqa_convert.runtime.hardware.free_memory", lambda *_, **__: 10**6)
     with pytest.raises(RefusedError, match=r"Uptraining needs.*--train attention"):
         gqa_convert.uptrain(pooled, out, tokens=999, data=[text], train="all")
 

@@ -1,1 +1,1 @@
-"""Bytes: sources, shards, the writer, the work folder and the files beside the weights."""
+"""Reads and writes checkpoints: sources, shards, manifests and the work folder."""

@@ -1,12 +1,14 @@
-"""The files that travel with the weights. They are listed, so nothing stale or private does."""
+"""The files beside the weights: which of them travel with a model, and what its card says."""
 
+import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gqa_convert.checkpoint.documents import flush, read_object, write_object
-from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER
+from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER, FileStore
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -72,3 +74,28 @@ def pin_tokenizer_class(folder: Path, name: str) -> None:
     settings = read_object(path) if path.exists() else {}
     if not settings.get("tokenizer_class"):
         write_object(path, settings | {"tokenizer_class": name})
+
+
+CARD = "README.md"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_MOST_CHARACTERS = 2**20
+
+
+def read_card(path: Path) -> tuple[str, str]:
+    """Its YAML metadata and its text."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        card = file.read(_MOST_CHARACTERS)
+    front = re.match(r"\s*---(.*?)\n---", card, re.DOTALL)
+    return (front[1], card[front.end() :]) if front else ("", card)
+
+
+def licence_of(store: FileStore) -> dict[str, str]:
+    if CARD not in store.names:
+        return {}
+    import yaml
+
+    with suppress(yaml.YAMLError, RecursionError):
+        fields = yaml.load(read_card(store.file(CARD))[0], yaml.BaseLoader)
+        if isinstance(fields, dict):
+            return {key: fields[key] for key in _LICENCE_KEYS if isinstance(fields.get(key), str)}
+    return {}

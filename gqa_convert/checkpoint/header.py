@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gqa_convert.checkpoint.documents import FETCH_AGAIN, MAX_BYTES, parse_object
-from gqa_convert.checkpoint.tensors import DTYPES, Stored
+from gqa_convert.checkpoint.tensors import DTYPES, StoredTensor
 from gqa_convert.errors import RefusedError
 
 _MAX_DIMENSIONS = 8
@@ -29,7 +29,7 @@ def check_dtype(name: str, dtype: object) -> None:
         )
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     require_real_file(path)
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -56,7 +56,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     return entries
 
 
-def _entry(path: Path, name: str, row: Any, start: int) -> Stored:
+def _entry(path: Path, name: str, row: Any, start: int) -> StoredTensor:
     match row:
         case {"dtype": dtype, "shape": [*shape], "data_offsets": [begin, end]} if len(
             shape
@@ -64,7 +64,7 @@ def _entry(path: Path, name: str, row: Any, start: int) -> Stored:
             type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)
         ):
             check_dtype(name, dtype)
-            entry = Stored(dtype, tuple(shape), path, start + begin)
+            entry = StoredTensor(dtype, tuple(shape), path, start + begin)
             if entry.nbytes == end - begin:
                 return entry
     raise RefusedError(f"The header of {path} describes {name} wrongly.", FETCH_AGAIN)

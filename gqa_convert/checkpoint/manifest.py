@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gqa_convert.checkpoint.cards import licence_of
+from gqa_convert.checkpoint.companions import licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
@@ -38,6 +38,7 @@ class Step:
     fingerprint: str
     data: list[Origin]
     tokens_learned: int  # 0 if `data` was only measured on
+    plan: dict[str, Any] = field(default_factory=dict)  # what the settings were resolved to
     teacher: Origin | None = None
     training: TrainingSummary | None = None
     versions: dict[str, str] = field(default_factory=lambda: _versions())  # noqa: PLW0108

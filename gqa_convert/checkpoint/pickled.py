@@ -9,25 +9,30 @@ import torch
 
 from gqa_convert.checkpoint.documents import FETCH_AGAIN
 from gqa_convert.checkpoint.header import check_dtype
-from gqa_convert.checkpoint.tensors import DTYPE_BY_TORCH_NAME, Computed, Entry, Stored
+from gqa_convert.checkpoint.tensors import (
+    DTYPE_BY_TORCH_NAME,
+    ComputedTensor,
+    LazyTensor,
+    StoredTensor,
+)
 from gqa_convert.errors import RefusedError, first_line
+from gqa_convert.library_internals import storage_offset
 
 
-def read_pickle(path: Path) -> dict[str, Entry]:
+def read_pickle(path: Path) -> dict[str, LazyTensor]:
     """The file's tensors: byte ranges where their bytes lie in order, else read on demand."""
     as_ranges = _is_plain_zip(path)
-    entries: dict[str, Entry] = {}
+    entries: dict[str, LazyTensor] = {}
     for name, tensor in _unpickle(path, "meta").items():
         torch_name = str(tensor.dtype).removeprefix("torch.")
         dtype = DTYPE_BY_TORCH_NAME.get(torch_name, torch_name)
         check_dtype(name, dtype)
-        # torch records where each storage lies when it loads to the meta device.
-        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        start = storage_offset(tensor)
         if as_ranges and start is not None and tensor.is_contiguous():
-            offset = start + tensor.storage_offset() * tensor.element_size()
-            entries[name] = Stored(dtype, tuple(tensor.shape), path, offset)
+            offset = start + int(tensor.storage_offset()) * tensor.element_size()
+            entries[name] = StoredTensor(dtype, tuple(tensor.shape), path, offset)
         else:
-            entries[name] = Computed(dtype, tuple(tensor.shape), partial(_tensor, path, name))
+            entries[name] = ComputedTensor(dtype, tuple(tensor.shape), partial(_tensor, path, name))
     return entries
 
 
@@ -59,8 +64,7 @@ def _unpickle(path: Path, device: str) -> dict[str, torch.Tensor]:
             else "is damaged or holds more than tensors"
         )
         raise RefusedError(
-            f"{path} {why}, so unpickling it is not safe.",
-            "Get the checkpoint as safetensors.",
+            f"{path} {why}, so unpickling it is not safe.", "Get the checkpoint as safetensors."
         ) from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         cause = f"{path} is cut short or damaged: {first_line(error)}."

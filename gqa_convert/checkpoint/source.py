@@ -11,8 +11,8 @@ from gqa_convert.checkpoint.cache import recall, remember
 from gqa_convert.checkpoint.companions import companion_names
 from gqa_convert.checkpoint.documents import FETCH_AGAIN, digest, read_object
 from gqa_convert.checkpoint.header import require_real_file
-from gqa_convert.checkpoint.stores import Store, gguf_refusal, open_store
-from gqa_convert.checkpoint.tensors import Checkpoint, Config, Entry
+from gqa_convert.checkpoint.stores import FileStore, gguf_refusal, open_store
+from gqa_convert.checkpoint.tensors import Checkpoint, Config, LazyTensor
 from gqa_convert.errors import RefusedError
 
 _PROBES = 256
@@ -20,11 +20,11 @@ _PROBES = 256
 
 @dataclass(frozen=True)
 class Source:
-    store: Store
+    store: FileStore
     config: Config
     shards: tuple[str, ...]
     index: Mapping[str, str] | None
-    tensors: Mapping[str, Entry]  # empty for `.bin` files until they are fetched
+    tensors: Mapping[str, LazyTensor]  # empty for `.bin` files until they are fetched
 
     @property
     def name(self) -> str:
@@ -117,7 +117,7 @@ def open_source(location: str | Path, revision: str | None = None) -> Source:
 
 
 def _find_weights(
-    store: Store, config: Config, label: str
+    store: FileStore, config: Config, label: str
 ) -> tuple[tuple[str, ...], dict[str, str] | None]:
     # transformers' order: a single file wins over an index, and safetensors over pickles.
     usual = ("model.safetensors", "pytorch_model.bin")
@@ -141,7 +141,7 @@ def _find_weights(
     return shards, index
 
 
-def _not_a_checkpoint(store: Store, label: str, missing: str) -> RefusedError:
+def _not_a_checkpoint(store: FileStore, label: str, missing: str) -> RefusedError:
     if "adapter_config.json" in store.names:
         return RefusedError(
             f"{label} holds only an adapter.",
@@ -153,9 +153,9 @@ def _not_a_checkpoint(store: Store, label: str, missing: str) -> RefusedError:
 
 
 def _tensors(
-    store: Store, shards: tuple[str, ...], index: Mapping[str, str] | None
-) -> dict[str, Entry]:
-    def table(name: str) -> Mapping[str, Entry]:
+    store: FileStore, shards: tuple[str, ...], index: Mapping[str, str] | None
+) -> dict[str, LazyTensor]:
+    def table(name: str) -> Mapping[str, LazyTensor]:
         if name.endswith(".safetensors"):
             return store.header(name)
         from gqa_convert.checkpoint.pickled import read_pickle

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.header import check_dtype, read_header
-from gqa_convert.checkpoint.tensors import Entry
+from gqa_convert.checkpoint.tensors import LazyTensor
 from gqa_convert.errors import GqaError, RefusedError, first_line
 
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -16,7 +16,7 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Store:
+class FileStore:
     """Files in `folder`. With `remote`, some may have to be downloaded first."""
 
     folder: Path
@@ -46,7 +46,7 @@ class Store:
         self.fetch([name])
         return self.folder / name
 
-    def header(self, name: str) -> Mapping[str, Entry]:
+    def header(self, name: str) -> Mapping[str, LazyTensor]:
         """The tensors of a safetensors file, without downloading them."""
         if not self.lacks(name) or self.repo is None:
             return read_header(self.folder / name)
@@ -56,10 +56,12 @@ class Store:
             found = parse_safetensors_file_metadata(self.repo, name, revision=self.commit)
         for key, info in found.tensors.items():
             check_dtype(key, info.dtype)
-        return {key: Entry(info.dtype, tuple(info.shape)) for key, info in found.tensors.items()}
+        return {
+            key: LazyTensor(info.dtype, tuple(info.shape)) for key, info in found.tensors.items()
+        }
 
 
-def open_store(location: str | Path, revision: str | None) -> Store:
+def open_store(location: str | Path, revision: str | None) -> FileStore:
     path = Path(location).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -80,17 +82,17 @@ def gguf_refusal(name: str) -> RefusedError:
     )
 
 
-def _folder_store(folder: Path) -> Store:
+def _folder_store(folder: Path) -> FileStore:
     names = {path.name for path in folder.iterdir()}
     names |= {f"{TEMPLATE_FOLDER}/{path.name}" for path in (folder / TEMPLATE_FOLDER).glob("*")}
     cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     if cached:
         repo = "/".join(folder.parent.parent.name.split("--")[1:])
-        return Store(folder, frozenset(names), repo, folder.name)
-    return Store(folder, frozenset(names))
+        return FileStore(folder, frozenset(names), repo, folder.name)
+    return FileStore(folder, frozenset(names))
 
 
-def _hub_store(repo: str, revision: str | None) -> Store:
+def _hub_store(repo: str, revision: str | None) -> FileStore:
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
     from huggingface_hub.utils import httpx
@@ -100,7 +102,9 @@ def _hub_store(repo: str, revision: str | None) -> Store:
             # This falls back to the cache offline, and it records the revision for that case.
             folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
         except RemoteEntryNotFoundError:
-            return Store(Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo)
+            return FileStore(
+                Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo
+            )
         try:
             files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
         except (httpx.TransportError, ConnectionError):
@@ -109,7 +113,7 @@ def _hub_store(repo: str, revision: str | None) -> Store:
             )
             return _folder_store(folder)
     sizes = {file.rfilename: file.size or 0 for file in files or []}
-    return Store(folder, frozenset(sizes), repo, folder.name, sizes)
+    return FileStore(folder, frozenset(sizes), repo, folder.name, sizes)
 
 
 def network_errors() -> tuple[type[Exception], ...]:

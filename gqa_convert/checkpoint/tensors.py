@@ -46,7 +46,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LazyTensor:
     """A tensor of which only the type and shape are known: its file is not here yet."""
 
     dtype: str
@@ -63,17 +63,17 @@ class Entry:
     def load(self) -> torch.Tensor:
         raise RuntimeError("The weights were read before they were fetched.")
 
-    def rows(self, start: int, count: int) -> Entry:
+    def rows(self, start: int, count: int) -> LazyTensor:
         shape = (count, *self.shape[1:])
-        return Computed(self.dtype, shape, lambda: self.load()[start : start + count])
+        return ComputedTensor(self.dtype, shape, lambda: self.load()[start : start + count])
 
-    def pieces(self) -> Sequence[Entry]:
+    def pieces(self) -> Sequence[LazyTensor]:
         """Entries whose bytes, one after another, are this one's."""
         return [self]
 
 
 @dataclass(frozen=True)
-class Stored(Entry):
+class StoredTensor(LazyTensor):
     """A tensor that is a range of bytes in a file."""
 
     path: Path
@@ -90,16 +90,16 @@ class Stored(Entry):
                 raise self.cut_short()
         return raw.view(torch_dtype(self.dtype)).reshape(self.shape)
 
-    def rows(self, start: int, count: int) -> Entry:
+    def rows(self, start: int, count: int) -> LazyTensor:
         offset = self.offset + start * (self.nbytes // self.shape[0])
-        return Stored(self.dtype, (count, *self.shape[1:]), self.path, offset)
+        return StoredTensor(self.dtype, (count, *self.shape[1:]), self.path, offset)
 
     def cut_short(self) -> GqaError:
         return GqaError(f"{self.path} shrank while it was read.", "Restore it and run again.")
 
 
 @dataclass(frozen=True)
-class Computed(Entry):
+class ComputedTensor(LazyTensor):
     """A tensor made on demand. It may be wider than `dtype`: the writer rounds it, once."""
 
     make: Callable[[], torch.Tensor]
@@ -109,17 +109,17 @@ class Computed(Entry):
 
 
 @dataclass(frozen=True)
-class Joined(Entry):
+class JoinedTensor(LazyTensor):
     """Entries stacked by rows. The writer still copies those that are byte ranges."""
 
-    parts: tuple[Entry, ...]
+    parts: tuple[LazyTensor, ...]
 
     def load(self) -> torch.Tensor:
         import torch
 
         return torch.cat([part.load().to(torch_dtype(self.dtype)) for part in self.parts])
 
-    def rows(self, start: int, count: int) -> Entry:
+    def rows(self, start: int, count: int) -> LazyTensor:
         found, place = [], 0
         for part in self.parts:
             first, last = max(start - place, 0), min(start + count - place, part.shape[0])
@@ -128,31 +128,31 @@ class Joined(Entry):
             place += part.shape[0]
         return joined(found)
 
-    def pieces(self) -> Sequence[Entry]:
+    def pieces(self) -> Sequence[LazyTensor]:
         return self.parts
 
 
-def joined(entries: Sequence[Entry]) -> Entry:
+def joined(entries: Sequence[LazyTensor]) -> LazyTensor:
     parts = tuple(piece for entry in entries for piece in entry.pieces())
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Joined(parts[0].dtype, shape, parts) if len(parts) > 1 else parts[0]
+    return JoinedTensor(parts[0].dtype, shape, parts) if len(parts) > 1 else parts[0]
 
 
-def split_rows(entry: Entry, counts: Sequence[int]) -> list[Entry]:
+def split_rows(entry: LazyTensor, counts: Sequence[int]) -> list[LazyTensor]:
     starts = accumulate(counts, initial=0)
     return [entry.rows(start, count) for start, count in zip(starts, counts, strict=False)]
 
 
-def held(tensor: torch.Tensor, dtype: str | None = None) -> Computed:
+def held(tensor: torch.Tensor, dtype: str | None = None) -> ComputedTensor:
     """The entry of a tensor that is in memory, to be stored in `dtype` or as it is."""
     own = DTYPE_BY_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
-    return Computed(dtype or own, tuple(tensor.shape), lambda: tensor)
+    return ComputedTensor(dtype or own, tuple(tensor.shape), lambda: tensor)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
-    tensors: Mapping[str, Entry]
+    tensors: Mapping[str, LazyTensor]
 
     @property
     def nbytes(self) -> int:
@@ -161,6 +161,10 @@ class Checkpoint:
     @property
     def parameters(self) -> int:
         return sum(entry.numel for entry in self.tensors.values())
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][1]
 
     @property
     def dtype(self) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 from gqa_convert.checkpoint.destination import LOCK, Destination
 from gqa_convert.checkpoint.documents import PARTIAL, flush, read_object, write_object
 from gqa_convert.errors import RefusedError
-from gqa_convert.settings import flag
 
+# The folders of the fit, of a merged model that awaits uptraining, of uptraining and of the result.
+BLOCKS, CONVERTED, TRAINING, MODEL = "blocks", "converted", "training", "model"
 _JOB = "job.json"
 _SCRATCH = "scratch"
 _REPLACED = "replaced"
@@ -19,7 +20,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkFolder:
     destination: Destination
 
     def path(self, name: str) -> Path:
@@ -75,20 +76,19 @@ class Work:
             and (path.is_file() or any(one.suffix != PARTIAL for one in path.iterdir()))
         ]
 
-    def require_made_by(self, job: dict[str, Any]) -> None:
+    def job(self) -> dict[str, Any] | None:
+        """What decides the meaning of the saved state, or None if there is no such state."""
         if not (self.destination.work.exists() and self.saved()):
-            return
-        earlier, job = (
-            read_object(self.path(_JOB)) if self.path(_JOB).exists() else {},
-            _record(job),
-        )
-        changed = [key for key in job | earlier if job.get(key) != earlier.get(key)]
-        if changed:
-            names = ", ".join(key if " " in key else flag(key) for key in changed)
-            raise RefusedError(
-                f"{self.destination.work} is from an unfinished run that differs in {names}.",
-                "Repeat that run's command, or add --restart to discard its work.",
-            )
+            return None
+        job = read_object(self.path(_JOB)) if self.path(_JOB).exists() else {}
+        if (version := job.pop("format_version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+            cause = f"{self.destination.work} has the unknown format {version}."
+            raise RefusedError(cause, "Upgrade gqa-convert.")
+        job.pop("plan", None)
+        return job
+
+    def record_job(self, job: dict[str, Any], plan: dict[str, Any]) -> None:
+        write_object(self.path(_JOB), {"format_version": _FORMAT_VERSION, **job, "plan": plan})
 
     def clear(self) -> None:
         for name in self.saved():
@@ -96,11 +96,10 @@ class Work:
 
 
 @contextmanager
-def locked_work(destination: Destination, job: dict[str, Any], restart: bool) -> Iterator[Work]:
-    """Hold the work folder. `job` is everything that decides what saved state means."""
+def locked_work(destination: Destination, restart: bool) -> Iterator[WorkFolder]:
     from filelock import FileLock, Timeout
 
-    root, work = destination.work, Work(destination)
+    root, work = destination.work, WorkFolder(destination)
     destination.check_work_is_ours()
     root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / LOCK, preserve_lock_file=True)
@@ -118,8 +117,6 @@ def locked_work(destination: Destination, job: dict[str, Any], restart: bool) ->
         work.restore()
         if restart:
             work.clear()
-        work.require_made_by(job)
-        write_object(work.path(_JOB), _record(job))
         yield work
     finally:
         shutil.rmtree(work.scratch, ignore_errors=True)
@@ -134,7 +131,3 @@ def _remove(root: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     if not any(root.iterdir()):
         root.rmdir()
-
-
-def _record(job: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": _FORMAT_VERSION, **job}

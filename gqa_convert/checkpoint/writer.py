@@ -15,7 +15,14 @@ from pathlib import Path
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.documents import atomically, flush, write_object
-from gqa_convert.checkpoint.tensors import DTYPES, Checkpoint, Entry, Stored, natural_order, rounded
+from gqa_convert.checkpoint.tensors import (
+    DTYPES,
+    Checkpoint,
+    LazyTensor,
+    StoredTensor,
+    natural_order,
+    rounded,
+)
 
 _CHUNK = 32 * 2**20
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
@@ -40,22 +47,22 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, max_shard_size: int) 
     write_object(folder / "config.json", checkpoint.config)
 
 
-def write_file(path: Path, tensors: Mapping[str, Entry]) -> None:
+def write_file(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     """One file, whole or not at all."""
     with atomically(path) as scratch:
         _write_files({scratch: tensors})
 
 
 def _write_files(
-    files: Mapping[Path, Mapping[str, Entry]], tick: progress.Tick = lambda _: None
+    files: Mapping[Path, Mapping[str, LazyTensor]], tick: progress.Tick = lambda _: None
 ) -> None:
-    copies: list[tuple[Stored, _Place]] = []
-    computed: list[tuple[str, Entry, _Place]] = []
+    copies: list[tuple[StoredTensor, _Place]] = []
+    computed: list[tuple[str, LazyTensor, _Place]] = []
     for path, tensors in files.items():
         for name, start in _start_file(path, tensors).items():
             offset = start
             for entry in tensors[name].pieces():
-                if isinstance(entry, Stored):
+                if isinstance(entry, StoredTensor):
                     copies.append((entry, _Place(path, offset)))
                 else:
                     computed.append((name, entry, _Place(path, offset)))
@@ -77,8 +84,8 @@ def _write_files(
         flush(path)
 
 
-def _split(tensors: Mapping[str, Entry], limit: int) -> list[dict[str, Entry]]:
-    shards: list[dict[str, Entry]] = [{}]
+def _split(tensors: Mapping[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
+    shards: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for name in sorted(tensors, key=natural_order):
         if shards[-1] and size + tensors[name].nbytes > limit:
@@ -89,7 +96,7 @@ def _split(tensors: Mapping[str, Entry], limit: int) -> list[dict[str, Entry]]:
     return shards
 
 
-def _start_file(path: Path, tensors: Mapping[str, Entry]) -> dict[str, int]:
+def _start_file(path: Path, tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # Wider types first keeps every tensor aligned without gaps.
@@ -103,7 +110,7 @@ def _start_file(path: Path, tensors: Mapping[str, Entry]) -> dict[str, int]:
     return {name: 8 + len(header) + start for name, start in starts.items()}
 
 
-def _write_computed(name: str, entry: Entry, place: _Place) -> None:
+def _write_computed(name: str, entry: LazyTensor, place: _Place) -> None:
     import torch
 
     tensor = rounded(name, entry.load(), entry.dtype)
@@ -117,7 +124,7 @@ def _write_computed(name: str, entry: Entry, place: _Place) -> None:
 
 
 def _copy_all(
-    copies: list[tuple[Stored, _Place]], tick: progress.Tick, stop: threading.Event
+    copies: list[tuple[StoredTensor, _Place]], tick: progress.Tick, stop: threading.Event
 ) -> None:
     for entry, place in copies:
         with entry.path.open("rb") as source, place.path.open("r+b") as target:

@@ -1,4 +1,4 @@
-"""Typer commands, made from the settings classes so that each flag is defined once."""
+"""Typer commands, made from the options classes so that each flag is defined once."""
 
 import gc
 import os
@@ -11,7 +11,7 @@ import typer
 
 import gqa_convert
 from gqa_convert.api import COMMANDS, Command
-from gqa_convert.settings import flag, is_count
+from gqa_convert.validation import flag, is_count
 
 # Plain help keeps rich's import out of `--help`.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)

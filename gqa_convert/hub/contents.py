@@ -8,16 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gqa_convert.checkpoint.cards import CARD, licence_of
-from gqa_convert.checkpoint.companions import companion_names, is_legal, matches
+from gqa_convert.architectures.families import GROUPED_BIGCODE
+from gqa_convert.architectures.multimodal import NESTED
+from gqa_convert.architectures.spec import CUSTOM_MODULE
+from gqa_convert.checkpoint.companions import CARD, companion_names, is_legal, licence_of, matches
 from gqa_convert.checkpoint.documents import read_object
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.checkpoint.stores import open_store
 from gqa_convert.errors import RefusedError
-from gqa_convert.families.layout import CUSTOM_MODULE
-from gqa_convert.families.nested import NESTED
-from gqa_convert.families.table import GROUPED_BIGCODE
 from gqa_convert.hub.card import model_card
 
 _WEIGHTS = (

@@ -6,14 +6,14 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id
 
-from gqa_convert.checkpoint.cards import CARD, read_card
+from gqa_convert.architectures.model import open_model
+from gqa_convert.checkpoint.companions import CARD, read_card
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.errors import RefusedError
-from gqa_convert.families.model import open_model
 from gqa_convert.hub.contents import files_to_push, model_files, stale_files
 from gqa_convert.hub.retry import LOG_IN, persisting
-from gqa_convert.recipe import Push
+from gqa_convert.plan import PushPlan
 from gqa_convert.results import Publication
 
 
@@ -26,51 +26,49 @@ class _Repo:
     holds_this_model: bool = False
 
 
-def check_before_work(settings: Push, sources: list[str], raw: bool, finished: bool) -> Publication:
+def check_before_work(plan: PushPlan, sources: list[str], raw: bool, finished: bool) -> Publication:
     """Everything about a push that can be known before the model exists."""
-    _require_other_repo(settings.repo, sources)
-    if raw and not settings.allow_poor:
+    _require_other_repo(plan.repo, sources)
+    if raw and not plan.allow_poor:
         raise _unmeasured()
-    folder = Path(settings.folder).expanduser() if finished else None
-    repo = persisting(lambda: _examine(HfApi(), settings, folder, in_passing=True))
+    folder = Path(plan.folder).expanduser() if finished else None
+    repo = persisting(lambda: _examine(HfApi(), plan, folder, in_passing=True))
     return Publication(
-        repo=settings.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True
+        repo=plan.repo, url=None, private=repo.private, files=[], deleted=[], dry_run=True
     )
 
 
-def push(settings: Push, in_passing: bool = False) -> Publication:
+def push(plan: PushPlan, in_passing: bool = False) -> Publication:
     """`in_passing`: as the end of a job, whose --overwrite may have been meant only for OUT."""
-    source = open_source(Path(settings.folder))
+    source = open_source(Path(plan.folder))
     manifest = manifest_of(source)
     if manifest is None:
-        raise RefusedError(
-            f"{settings.folder} has no {MANIFEST}.", "Give an output of gqa-convert."
-        )
+        raise RefusedError(f"{plan.folder} has no {MANIFEST}.", "Give an output of gqa-convert.")
     open_model(source)
-    _require_other_repo(settings.repo, manifest.hub_sources)
-    if not settings.allow_poor:
+    _require_other_repo(plan.repo, manifest.hub_sources)
+    if not plan.allow_poor:
         _require_usable(manifest)
-    files, api = files_to_push(source, manifest, settings.repo), HfApi()
+    files, api = files_to_push(source, manifest, plan.repo), HfApi()
 
     def attempt() -> Publication:
         # Looked at afresh each time: a commit may have landed although its answer was lost.
-        repo = _examine(api, settings, source.store.folder, in_passing)
+        repo = _examine(api, plan, source.store.folder, in_passing)
         sent, stale = dict(files), stale_files(repo.files, files)
-        if repo.holds_this_model and not settings.overwrite:
+        if repo.holds_this_model and not plan.overwrite:
             # The client sends only what differs. What was added or written on the Hub stays.
             stale = []
             if CARD in repo.files:
                 del sent[CARD]
-        url = f"{api.endpoint}/{settings.repo}"
-        if not settings.dry_run:
-            url = _commit(api, settings, repo, sent, stale) or url
+        url = f"{api.endpoint}/{plan.repo}"
+        if not plan.dry_run:
+            url = _commit(api, plan, repo, sent, stale) or url
         return Publication(
-            repo=settings.repo,
-            url=None if settings.dry_run else url,
+            repo=plan.repo,
+            url=None if plan.dry_run else url,
             private=repo.private,
             files=sorted(sent),
             deleted=stale,
-            dry_run=settings.dry_run,
+            dry_run=plan.dry_run,
         )
 
     return persisting(attempt)
@@ -97,8 +95,8 @@ def _require_usable(manifest: Manifest) -> None:
         raise RefusedError("This model has collapsed.", "Uptrain it, or add --allow-poor.")
 
 
-def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) -> _Repo:
-    name = settings.repo
+def _examine(api: HfApi, plan: PushPlan, folder: Path | None, in_passing: bool) -> _Repo:
+    name = plan.repo
     try:
         validate_repo_id(name if "/" in name else "")
     except errors.HFValidationError:
@@ -117,13 +115,13 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
                 f"The account {owners[0]} cannot create {name}.",
                 f"Push under {' or '.join(owners)}.",
             ) from None
-        return _Repo(False, not settings.public, [], has_branch=settings.revision is None)
-    if not info.private and not settings.public:
+        return _Repo(False, not plan.public, [], has_branch=plan.revision is None)
+    if not info.private and not plan.public:
         raise RefusedError(f"{name} is public.", "Add --public to push to it.")
     has_branch = True
-    if settings.revision is not None:
+    if plan.revision is not None:
         try:
-            info = api.model_info(name, revision=settings.revision)
+            info = api.model_info(name, revision=plan.revision)
         except errors.RevisionNotFoundError:
             has_branch = False
     files = [one.rfilename for one in info.siblings or []]
@@ -138,7 +136,7 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
         and ours
         and fetch(MANIFEST).read_bytes() == (folder / MANIFEST).read_bytes()
     )
-    if not same and not (settings.overwrite and (ours or not in_passing)):
+    if not same and not (plan.overwrite and (ours or not in_passing)):
         step = "Add --overwrite to replace it."
         if in_passing and not ours:
             step = "Leave out --push, then replace it with `gqa-convert push --overwrite`."
@@ -151,19 +149,19 @@ def _examine(api: HfApi, settings: Push, folder: Path | None, in_passing: bool) 
 
 
 def _commit(
-    api: HfApi, settings: Push, repo: _Repo, files: dict[str, Path | bytes], stale: list[str]
+    api: HfApi, plan: PushPlan, repo: _Repo, files: dict[str, Path | bytes], stale: list[str]
 ) -> str | None:
     if not repo.exists:
         # Without exist_ok: a repo that appeared since the check might be public.
-        api.create_repo(settings.repo, private=repo.private)
-    if not repo.has_branch and settings.revision is not None:
-        api.create_branch(settings.repo, branch=settings.revision, exist_ok=True)
+        api.create_repo(plan.repo, private=repo.private)
+    if not repo.has_branch and plan.revision is not None:
+        api.create_branch(plan.repo, branch=plan.revision, exist_ok=True)
     additions = [CommitOperationAdd(name, content) for name, content in files.items()]
     commit = api.create_commit(
-        settings.repo,
+        plan.repo,
         [*additions, *map(CommitOperationDelete, stale)],
         commit_message="Add a grouped-query model made by gqa-convert",
-        revision=settings.revision,
-        create_pr=settings.create_pr,
+        revision=plan.revision,
+        create_pr=plan.create_pr,
     )
     return commit.pr_url

@@ -1,1 +1,1 @@
-"""Composes the steps into the commands that write models."""
+"""The commands: each runs a plan, or measures a model, and returns its result."""

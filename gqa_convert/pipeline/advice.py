@@ -4,20 +4,18 @@ import shlex
 from pathlib import Path
 
 from gqa_convert.checkpoint.manifest import Manifest
-from gqa_convert.recipe import Convert, Uptrain
-from gqa_convert.settings import flag
+from gqa_convert.options import Convert, Uptrain
+from gqa_convert.validation import flag
 
 _FIRST_UPTRAINING = 2 * 10**6
 
 
-def advice(
-    settings: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool
-) -> list[str]:
+def advice(options: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool) -> list[str]:
     if manifest.kv_heads == manifest.source_kv_heads and not manifest.learned:
         return ["No heads were merged, so this is the source's function in a new folder."]
     notes = ["LoRA adapters made for the source no longer apply."]
     quality, trained = manifest.quality, manifest.steps[-1].training
-    out = str(settings.out)
+    out = str(options.out)
     tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0)
     words = [
         "gqa-convert",
@@ -25,9 +23,9 @@ def advice(
         out if passed else str(folder),
         f"{out.rstrip('/')}-uptrained",
     ]
-    words += [word for one in settings.data for word in ("--data", str(one))]
+    words += [word for one in options.data for word in ("--data", str(one))]
     for name in ("text_column", "context"):
-        if (value := getattr(settings, name)) is not None:
+        if (value := getattr(options, name)) is not None:
             words += [flag(name), str(value)]
     uptrain = shlex.join([*words, "--tokens", f"{tokens // 10**6}M"])
     if manifest.only_pooled and (quality is None or quality.verdict != "close"):

@@ -1,21 +1,22 @@
-"""Reads a YAML recipe as the settings of `convert`."""
+"""Reads a YAML recipe as the options of `convert`."""
 
 import difflib
-from dataclasses import MISSING, fields
+from contextlib import suppress
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
 
 from gqa_convert.checkpoint.stores import HUB_ID
+from gqa_convert.data.files import is_hub_data, not_utf8
 from gqa_convert.errors import RefusedError, first_line
-from gqa_convert.recipe import Convert, Gates, Uptrain
-from gqa_convert.settings import is_count, parse_count
-from gqa_convert.text.data import is_hub_data, not_utf8
+from gqa_convert.options import Convert, Gates, Uptrain
+from gqa_convert.validation import validated
 
 MAX_RECIPE_BYTES = 2**16
 _FIX = "Correct the recipe."
+_TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
 
 S = TypeVar("S", bound=Convert | Uptrain)
 
@@ -39,7 +40,7 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
         )
     if "model" in flags:
         values.pop("revision", None)
-    return validated(Convert, values | flags, path)
+    return options_from(Convert, values | flags, path)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
+def options_from(kind: type[S], values: dict[str, Any], path: Path) -> S:
     known: dict[str, Any] = {one.name: one for one in fields(kind)}
     for key in values:
         if key not in known:
@@ -92,11 +93,20 @@ def validated(kind: type[S], values: dict[str, Any], path: Path) -> S:
         if key not in values and item.default is MISSING:
             raise RefusedError(f"{path} lacks the key {key}.", "Add it.")
         try:
-            if key in values and is_count(item):
-                values[key] = parse_count(values[key])
-            elif key in values:
-                values[key] = TypeAdapter(item.type).validate_python(values[key])
-        except ValueError as error:
-            why = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-            raise RefusedError(f"{key} in {path} is wrong: {why}.", _FIX) from None
+            if key in values:
+                values[key] = validated(item, _parsed(item, values[key]))
+        except RefusedError as error:
+            raise RefusedError(
+                f"{key} in {path} is wrong: {error.cause}", error.next_step
+            ) from None
     return kind(**values)
+
+
+def _parsed(item: Field[Any], value: Any) -> Any:
+    """Recipes are read as text, so that `revision: 1.10` keeps its zero."""
+    if isinstance(value, str) and item.type is bool and value.lower() in _TRUE + _FALSE:
+        return value.lower() in _TRUE
+    if isinstance(value, str) and float in get_args(item.type):
+        with suppress(ValueError):
+            return float(value)
+    return value

@@ -6,36 +6,34 @@ from typing import Any, TypeVar
 
 from gqa_convert.checkpoint.manifest import Manifest, Origin, Step, read_manifest
 from gqa_convert.errors import RefusedError
-from gqa_convert.pipeline import commands
-from gqa_convert.pipeline.origins import locate_data, locate_model
-from gqa_convert.pipeline.preparation import NOT_RECORDED
-from gqa_convert.pipeline.recipes import read_recipe, validated
-from gqa_convert.recipe import Convert, Location, Run, Uptrain
-from gqa_convert.report.files import check_report, reporting
+from gqa_convert.options import Convert, Location, Run, Uptrain
+from gqa_convert.pipeline.recipes import options_from, read_recipe
+from gqa_convert.pipeline.reporting import check_report, reporting
+from gqa_convert.pipeline.runner import make_model
+from gqa_convert.planning.fingerprint import NOT_RECORDED
+from gqa_convert.planning.origins import locate_data, locate_model
+from gqa_convert.planning.planner import Role
 from gqa_convert.results import Output
 
 T = TypeVar("T")
 
 
-def run(settings: Run) -> Output:
-    path = Path(settings.recipe).expanduser()
+def run(options: Run) -> Output:
+    path = Path(options.recipe).expanduser()
     if not path.is_file():
         raise RefusedError(f"The recipe {path} is not a file.", "Give a YAML recipe or a manifest.")
     flags = {
         key: value
-        for key, value in vars(settings).items()
+        for key, value in vars(options).items()
         if value and key not in ("recipe", "report")
     }
     jobs = _steps(path, flags) if path.suffix.lower() == ".json" else [read_recipe(path, flags)]
-    if settings.report:
+    if options.report:
         for job in jobs:
-            check_report(settings.report, job)
-    for job in jobs[:1] if settings.dry_run else jobs:
-        role: commands.Role = "recipe" if job is jobs[-1] else "step"
-        if isinstance(job, Convert):
-            result = reporting(partial(commands.convert, role=role), job)
-        else:
-            result = commands.uptrain(job, role)
+            check_report(options.report, job)
+    for job in jobs[:1] if options.dry_run else jobs:
+        role: Role = "recipe" if job is jobs[-1] else "step"
+        result = reporting(partial(make_model, role=role), job)
     return result
 
 
@@ -64,9 +62,9 @@ def _steps(path: Path, flags: dict[str, Any]) -> list[Convert | Uptrain]:
             values["out"] = f"{flags['out']}.step{number}"
         if step.command == "uptrain":
             values["teacher"] = _teacher(step, manifest, bool(jobs), "dry_run" in flags)
-            jobs.append(validated(Uptrain, values, path))
+            jobs.append(options_from(Uptrain, values, path))
         else:
-            jobs.append(validated(Convert, values, path))
+            jobs.append(options_from(Convert, values, path))
     return jobs
 
 

@@ -12,6 +12,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     labels: int = 1  # columns of words; the rest hold figures
 
+    @classmethod
+    def of(cls, records: Iterable[dict[str, str]], labels: int = 1) -> "Table":
+        """The last record's keys are the header. Other records may lack some."""
+        rows = list(records)
+        return cls(list(rows[-1]), [[row.get(key, "") for key in rows[-1]] for row in rows], labels)
+
 
 Block = str | Table
 

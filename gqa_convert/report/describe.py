@@ -19,37 +19,23 @@ def _inspection(result: results.Inspection) -> list[Block]:
         weights = (
             f"{count(result.parameters)} parameters in {weights} ({scaled(result.weight_bytes)})"
         )
-    header = [
-        "KV heads",
-        "Per token",
-        "Per layer",
-        "Cache",
-        "At 8 bits",
-        "Parameters saved",
-        "Tensor parallel",
-    ]
-    rows = [
-        [
-            f"{one.kv_heads}{' start' * one.recommended}{' *' * one.needs_custom_code}",
-            *map(
-                scaled,
-                (
-                    one.cache_bytes_per_token,
-                    one.cache_bytes_per_layer,
-                    one.cache_bytes,
-                    one.cache_bytes_8bit,
-                ),
-            ),
-            count(one.parameters_saved),
-            ",".join(map(str, one.tensor_parallel)),
-        ]
+    table = Table.of(
+        {
+            "KV heads": f"{one.kv_heads}{' start' * one.recommended}{' *' * one.needs_custom_code}",
+            "Per token": scaled(one.cache_bytes_per_token),
+            "Per layer": scaled(one.cache_bytes_per_layer),
+            "Cache": scaled(one.cache_bytes),
+            "At 8 bits": scaled(one.cache_bytes_8bit),
+            "Parameters saved": count(one.parameters_saved),
+            "Tensor parallel": ",".join(map(str, one.tensor_parallel)),
+        }
         for one in result.choices
-    ]
+    )
     return [
         f"{result.model}: {result.model_type}, {weights}. {result.layers} layers, "
         f"each with {result.heads} query and {result.kv_heads} KV heads of {result.head_dim}.",
         f"Cache in {result.cache_dtype} at {result.context:,} tokens, batch {result.batch}:",
-        Table(header, rows),
+        table,
         *["* Needs --custom-code."] * any(one.needs_custom_code for one in result.choices),
         *result.notes,
     ]
@@ -72,7 +58,11 @@ def _output(result: results.Output) -> list[Block]:
         f"{scaled(result.source_cache_bytes_per_token)} to {scaled(result.cache_bytes_per_token)}."
     ]
     if result.dry_run:
-        blocks.append(_needs(result.needs))
+        rows = [
+            [stage, ", ".join(f"{key} {value}" for key, value in values.items())]
+            for stage, values in result.plan.items()
+        ]
+        blocks += [Table(["Stage", "Settings"], rows, 2), _needs(result.needs)]
     elif all(gate.passed for gate in result.gates):
         blocks.append(f"Wrote {result.out} in {result.seconds:,.1f} s.")
     if trained := result.training:
@@ -131,23 +121,16 @@ def _verification(result: results.Verification) -> list[Block]:
 
 @describe.register
 def _benchmark(result: results.Benchmark) -> list[Block]:
-    header = [
-        "KV heads",
-        "Context",
-        "Batch",
-        "Prefill tok/s",
-        "Decode tok/s",
-        "Cache",
-        "Peak memory",
-    ]
     rows = [
-        [
-            *(f"{size:,}" for size in (one.kv_heads, one.context, one.batch)),
-            f"{one.prefill_tokens_per_second:,.0f}",
-            f"{one.decode_tokens_per_second:,.1f}",
-            scaled(one.cache_bytes),
-            scaled(one.peak_memory_bytes),
-        ]
+        {
+            "KV heads": str(one.kv_heads),
+            "Context": f"{one.context:,}",
+            "Batch": f"{one.batch:,}",
+            "Prefill tok/s": f"{one.prefill_tokens_per_second:,.0f}",
+            "Decode tok/s": f"{one.decode_tokens_per_second:,.1f}",
+            "Cache": scaled(one.cache_bytes),
+            "Peak memory": scaled(one.peak_memory_bytes),
+        }
         for one in result.reference_timings + result.timings
     ]
     gains = [
@@ -161,7 +144,7 @@ def _benchmark(result: results.Benchmark) -> list[Block]:
     )
     return [
         f"{result.timings[0].model}{against} on {result.device}",
-        Table(header, rows, 0),
+        Table.of(rows, 0),
         *compared,
         *result.notes,
     ]
@@ -175,35 +158,30 @@ def _sweep(result: results.SweepResult) -> list[Block]:
     )
     if result.dry_run:
         return [title, _needs(result.needs)]
-    source = [str(result.source_kv_heads), "source", scaled(result.source_cache_bytes_per_token)]
-    rows = [[*source, figure(result.source_decode_tokens_per_second), "1.00", "", ""]]
-    rows += [
-        [
-            str(point.kv_heads),
-            str(point.quality.verdict)
-            + ("" if all(gate.passed for gate in point.gates) else ", fails"),
-            scaled(point.cache_bytes_per_token),
-            figure(point.decode_tokens_per_second),
-            figure(point.quality.perplexity_ratio),
-            figure(point.quality.kl),
-            percent(point.quality.retrieval),
-        ]
+    source = {
+        "KV heads": str(result.source_kv_heads),
+        "Verdict": "source",
+        "Cache per token": scaled(result.source_cache_bytes_per_token),
+        "Decode tok/s": figure(result.source_decode_tokens_per_second),
+    }
+    rows = [
+        {
+            "KV heads": str(point.kv_heads),
+            "Verdict": str(point.quality.verdict)
+            + ", fails" * any(not x.passed for x in point.gates),
+            "Cache per token": scaled(point.cache_bytes_per_token),
+            "Decode tok/s": figure(point.decode_tokens_per_second),
+            "Perplexity ratio": figure(point.quality.perplexity_ratio),
+            "KL": figure(point.quality.kl),
+            "Retrieval": percent(point.quality.retrieval),
+        }
         for point in result.points
     ]
     quality = result.points[0].quality
-    header = [
-        "KV heads",
-        "Verdict",
-        "Cache per token",
-        "Decode tok/s",
-        "Perplexity ratio",
-        "KL",
-        "Retrieval",
-    ]
     kept = any(all(gate.passed for gate in point.gates) for point in result.points)
     return [
         title,
-        Table(header, rows, 2),
+        Table.of([source, *rows], 2),
         (
             f"Measured on {quality.text}, up to {quality.context:,} tokens, in "
             f"{result.seconds:,.0f} s."

@@ -1,4 +1,4 @@
-"""Lets a pair that trains in fp32 on a CPU multiply in bf16, where its predictions survive that.
+"""Lets models that train in fp32 on a CPU multiply in bf16, where their predictions survive that.
 
 Autocast would also round attention's scores and the logits, which models trained in fp16 or fp32
 often cannot bear.
@@ -7,25 +7,25 @@ often cannot bear.
 import torch
 from torch import Tensor, nn
 
-from gqa_convert.runner.network import Network
-from gqa_convert.training.pair import Pair
+from gqa_convert.runtime.lazy_model import LazyModel
+from gqa_convert.training.models import StudentTeacher
 
 # Far below the KL of any conversion, and near what rounding costs a model that is saved in bf16.
 _HARMLESS_KL = 0.005
 _PROBE_TOKENS = 128
 
 
-class _Narrow(nn.Linear):
+class _Bf16Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         output = nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float()
         return output if self.bias is None else output.add_(self.bias)
 
 
 @torch.no_grad()
-def narrow(pair: Pair, text: Tensor) -> bool:
+def use_bf16_matmuls(models: StudentTeacher, text: Tensor) -> bool:
     """Switch the linear layers to bf16 and return True, or change nothing and return False."""
     networks, tokens = (
-        [one for one in (pair.student, pair.teacher) if one],
+        [one for one in (models.student, models.teacher) if one],
         text[:1, :_PROBE_TOKENS],
     )
     exact = [_predictions(one, tokens) for one in networks]
@@ -36,14 +36,14 @@ def narrow(pair: Pair, text: Tensor) -> bool:
     frozen = {head: head.weight for head in heads if not head.weight.requires_grad}
     # Some models add hundreds to every logit, which leaves bf16 no digits for their differences.
     # A softmax does not see that shift. A cap on the logits does, and then the probe fails.
-    for twins in _by_storage(list(frozen)):
-        weight = twins[0].weight
+    for sharing in _by_storage(list(frozen)):
+        weight = sharing[0].weight
         centred = torch.sub(
             weight, weight.mean(0), out=torch.empty_like(weight, dtype=torch.bfloat16)
         )
-        for head in twins:
+        for head in sharing:
             head.weight = nn.Parameter(centred, requires_grad=False)
-    _become(_Narrow, [*layers, *frozen])
+    _become(_Bf16Linear, [*layers, *frozen])
     gaps = [
         nn.functional.kl_div(
             _predictions(one, tokens), wanted, reduction="batchmean", log_target=True
@@ -55,9 +55,9 @@ def narrow(pair: Pair, text: Tensor) -> bool:
         for head, weight in frozen.items():
             head.weight = weight
         return False
-    for twins in _by_storage([layer for layer in layers if not layer.weight.requires_grad]):
-        rounded = twins[0].weight.data.bfloat16()
-        for layer in twins:
+    for sharing in _by_storage([layer for layer in layers if not layer.weight.requires_grad]):
+        rounded = sharing[0].weight.data.bfloat16()
+        for layer in sharing:
             layer.weight.data = rounded
     return True
 
@@ -67,7 +67,7 @@ def _become(kind: type[nn.Linear], layers: list[nn.Linear]) -> None:
         layer.__class__ = kind
 
 
-def _predictions(network: Network, tokens: Tensor) -> Tensor:
+def _predictions(network: LazyModel, tokens: Tensor) -> Tensor:
     return network.logits(network.final_hidden(tokens, None)[0]).log_softmax(-1)
 
 

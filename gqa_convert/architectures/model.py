@@ -1,0 +1,143 @@
+"""`Model`: a source seen as a plain text decoder of a known family."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
+from gqa_convert.architectures.family import RESTORE_CONFIG, Family, size
+from gqa_convert.architectures.multimodal import text_model, with_text_model
+from gqa_convert.architectures.reexpress import REEXPRESSIONS
+from gqa_convert.architectures.spec import CUSTOM_MODULE, ModelSpec, resolve
+from gqa_convert.architectures.tensor_checks import require_agreement, require_unquantised
+from gqa_convert.checkpoint.companions import copy_companions, pin_tokenizer_class
+from gqa_convert.checkpoint.documents import atomically
+from gqa_convert.checkpoint.source import Source, open_source
+from gqa_convert.checkpoint.tensors import Checkpoint, StoredTensor
+from gqa_convert.checkpoint.writer import write_checkpoint
+from gqa_convert.errors import RefusedError
+
+# The first would run the source's own code, which expects the old heads. The second names a
+# weight file that the output does not have.
+_DROPPED_KEYS = ("auto_map", "transformers_weights")
+_OTHER_HEADS = ("Classification", "QuestionAnswering")
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    checkpoint: Checkpoint  # text only, re-expressed, under the family's usual names
+    spec: ModelSpec
+
+    @property
+    def source_type(self) -> str:
+        return str(self.source.config["model_type"])
+
+    @property
+    def as_saved(self) -> Checkpoint:
+        """The text model in its own class: what a comparison with the source should run."""
+        return self.source.checkpoint if self.source_type in REEXPRESSIONS else self.checkpoint
+
+    @property
+    def vocabulary(self) -> int:
+        embedding = self.checkpoint.tensors.get(f"{self.spec.family.embedding}.weight")
+        return (
+            embedding.shape[0] if embedding else size(self.checkpoint.config, "vocab_size", 32_000)
+        )
+
+    @property
+    def parameters(self) -> int:
+        """Counted, or estimated from the config while `.bin` files are still to be fetched."""
+        hidden = self.spec.hidden
+        return (
+            self.checkpoint.parameters
+            or (12 * self.spec.layers * hidden + self.vocabulary) * hidden
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Other training processes are sent the source, as computed tensors cannot be pickled."""
+        return open_model, (self.source,)
+
+    def fetched(self) -> "Model":
+        return open_model(self.source.fetched())
+
+    def whole(self, text: Checkpoint) -> Checkpoint:
+        """What is saved for `text`, a changed copy of this model's checkpoint."""
+        whole = with_text_model(self.source.checkpoint, text)
+        dropped = _DROPPED_KEYS[text.config["model_type"] == GROUPED_BIGCODE :]
+        config = {key: value for key, value in whole.config.items() if key not in dropped}
+        return Checkpoint(config, whole.tensors)
+
+    def save(self, text: Checkpoint, folder: Path, max_shard_size: int) -> None:
+        write_checkpoint(self.whole(text), folder, max_shard_size)
+        copy_companions(self.source.with_companions(), self.source.store.names, folder)
+        if self.source_type in REEXPRESSIONS:
+            pin_tokenizer_class(folder, REEXPRESSIONS[self.source_type].tokenizer_class)
+        if text.config["model_type"] == GROUPED_BIGCODE:
+            code = Path(__file__).with_name(f"{CUSTOM_MODULE}.py")
+            with atomically(folder / code.name) as scratch:
+                scratch.write_bytes(code.read_bytes())
+
+
+def model_at(location: str | Path, revision: str | None = None) -> Model:
+    """A folder or a Hub id. Only its config and headers are read."""
+    return open_model(open_source(location, revision))
+
+
+def open_model(source: Source) -> Model:
+    checkpoint = text_model(source.checkpoint)
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str):
+        raise RefusedError("config.json names no model_type.", RESTORE_CONFIG)
+    require_unquantised(checkpoint.tensors)
+    if model_type in REEXPRESSIONS:
+        checkpoint = REEXPRESSIONS[model_type].apply(checkpoint)
+    family = FAMILIES.get(checkpoint.config["model_type"])
+    if family is None:
+        from gqa_convert.architectures.unlisted import examine
+
+        family = examine(checkpoint.config)
+    if any(head in str(source.config.get("architectures")) for head in _OTHER_HEADS):
+        raise RefusedError(
+            f"{source.name} does not generate text, so it has no cache to shrink.",
+            "Convert a causal language model.",
+        )
+    _require_stock_class(source)
+    checkpoint = _usual_names(checkpoint, family)
+    spec = resolve(family, checkpoint)
+    if checkpoint.tensors:
+        require_agreement(checkpoint, spec)
+    return Model(source, checkpoint, spec)
+
+
+def _require_stock_class(source: Source) -> None:
+    """Many checkpoints carry a copy of their stock class. One of another name may differ."""
+    config, model_type = source.config, str(source.config["model_type"])
+    code = config.get("auto_map")
+    own = str(code.get("AutoModelForCausalLM", "")) if isinstance(code, dict) else ""
+    name, stem = own.rpartition(".")[2], re.escape(model_type.partition("_")[0])
+    stock = re.fullmatch(rf"(?i){stem}\w{{0,7}}(ForCausalLM|LMHeadModel)", name)
+    if name and not stock and model_type != GROUPED_BIGCODE:
+        raise RefusedError(
+            f"{source.name} runs as its own class {name}, whose code is never run here.",
+            f"If stock {model_type} computes the same, remove auto_map from its config.json.",
+        )
+
+
+def _usual_names(checkpoint: Checkpoint, family: Family) -> Checkpoint:
+    """Add the prefix that a bare model was saved without; keep tied weights once."""
+    base = family.blocks.partition(".")[0] + "."
+    tensors = dict(checkpoint.tensors)
+    if not any(name.startswith(base) for name in tensors):
+        tensors = {
+            name if name.startswith("lm_head.") else base + name: entry
+            for name, entry in tensors.items()
+        }
+    embedding = f"{family.embedding}.weight"
+    if {**family.defaults, **checkpoint.config}.get("tie_word_embeddings"):
+        head = tensors.get("lm_head.weight")
+        same = isinstance(head, StoredTensor) and head == tensors.get(embedding)
+        if head is not None and (same or embedding not in tensors):
+            tensors[embedding] = tensors.pop("lm_head.weight")
+    return Checkpoint(checkpoint.config, tensors)

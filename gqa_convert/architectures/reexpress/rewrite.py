@@ -1,0 +1,148 @@
+"""The vocabulary of a re-expression: lazy tensors that are renamed, reshaped or combined."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gqa_convert.architectures.family import size
+from gqa_convert.architectures.tensor_checks import names_by_layer, require_tensor
+from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, Config, LazyTensor, Shape
+from gqa_convert.errors import RefusedError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_CARRIED = ("torch_dtype", "dtype", "use_cache", "initializer_range", "tokenizer_class")
+
+
+def derived(shape: Shape, make: Callable[..., Tensor], *inputs: LazyTensor) -> ComputedTensor:
+    """`make(*inputs)` in fp32, to be stored in the first input's type."""
+    return ComputedTensor(
+        inputs[0].dtype, shape, lambda: make(*(one.load().float() for one in inputs))
+    )
+
+
+def constant(dtype: str, length: int, value: float) -> ComputedTensor:
+    def make() -> Tensor:
+        import torch
+
+        return torch.full((length,), value)
+
+    return ComputedTensor(dtype, (length,), make)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The weight and bias of a linear layer or of a LayerNorm."""
+
+    weight: LazyTensor
+    bias: LazyTensor
+
+    def rows(self, count: int, pick: Callable[[Tensor], Tensor]) -> Affine:
+        """The same choice of output rows from weight and bias."""
+        weight = derived((count, *self.weight.shape[1:]), pick, self.weight)
+        return Affine(weight, derived((count,), pick, self.bias))
+
+
+@dataclass
+class Rewrite:
+    old: Mapping[str, LazyTensor]
+    old_config: Config
+    config: Config
+    new: dict[str, LazyTensor] = field(default_factory=dict)
+
+    @property
+    def hidden(self) -> int:
+        return size(self.config, "hidden_size")
+
+    @property
+    def heads(self) -> int:
+        return size(self.config, "num_attention_heads")
+
+    def layers(self, blocks: str) -> range:
+        count = size(self.config, "num_hidden_layers")
+        names_by_layer(self.old, blocks, count)
+        return range(count)
+
+    def take(self, name: str, *shape: int, transposed: bool = False) -> Affine:
+        """A layer of the source, with a zero bias where it has none."""
+        weight = require_tensor(self.old, f"{name}.weight", shape[::-1] if transposed else shape)
+        if transposed:
+            weight = derived(shape, lambda tensor: tensor.T, weight)
+        if f"{name}.bias" not in self.old:
+            return Affine(weight, constant(weight.dtype, shape[0], 0.0))
+        return Affine(weight, require_tensor(self.old, f"{name}.bias", shape[:1]))
+
+    def put(self, name: str, layer: Affine) -> None:
+        self.new |= {f"{name}.weight": layer.weight, f"{name}.bias": layer.bias}
+
+    def embeddings(self, old: str, new: str, old_head: str, head_bias: bool) -> None:
+        shape = (size(self.config, "vocab_size"), self.hidden)
+        self.new[f"{new}.weight"] = embedding = require_tensor(self.old, f"{old}.weight", shape)
+        if not self.config["tie_word_embeddings"]:
+            self.new["lm_head.weight"] = require_tensor(self.old, f"{old_head}.weight", shape)
+        if head_bias:
+            zeros = constant(embedding.dtype, shape[0], 0.0)
+            self.new["lm_head.bias"] = self.old.get(f"{old_head}.bias", zeros)
+
+
+@dataclass(frozen=True)
+class Reexpression:
+    becomes: str
+    prefix: str  # which a checkpoint may or may not have been saved with
+    config: Callable[[Config], Config]
+    tensors: Callable[[Rewrite], None]
+    tokenizer_class: str = "GPT2Tokenizer"
+
+    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+        old = {name.removeprefix(self.prefix): one for name, one in checkpoint.tensors.items()}
+        rewrite = Rewrite(old, checkpoint.config, self.config(checkpoint.config))
+        if rewrite.hidden % rewrite.heads:
+            raise no_stock_class(checkpoint.config, "heads that do not divide its hidden size")
+        if old:
+            self.tensors(rewrite)
+        return Checkpoint(rewrite.config, rewrite.new)
+
+
+def new_config(old: Config, architecture: str, bos: int, eos: int, tied: bool) -> Config:
+    """What must be explicit when the class changes. The arguments are the old class's defaults."""
+    return {
+        "architectures": [architecture],
+        "vocab_size": size(old, "vocab_size"),
+        "tie_word_embeddings": old.get("tie_word_embeddings", tied),
+        "bos_token_id": old.get("bos_token_id", bos),
+        "eos_token_id": old.get("eos_token_id", eos),
+        "pad_token_id": old.get("pad_token_id"),
+        **{key: old[key] for key in _CARRIED if key in old},
+    }
+
+
+def rotary_decoder(old: Config, inner: int, activation: str, dims: int, theta: float) -> Config:
+    """RoPE goes at the top level, where transformers 4 and 5 both read it."""
+    hidden, heads = size(old, "hidden_size"), size(old, "num_attention_heads")
+    head_dim = max(hidden // heads, 1)
+    share = dims / head_dim
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": size(old, "num_hidden_layers"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "max_position_embeddings": size(old, "max_position_embeddings", 2048),
+        "hidden_act": activation,
+        "rope_theta": float(theta),
+        # transformers truncates head_dim * share, which must not fall one short.
+        "partial_rotary_factor": share
+        if int(head_dim * share) == dims
+        else math.nextafter(share, 1),
+    }
+
+
+def no_stock_class(config: Config, feature: str) -> RefusedError:
+    return RefusedError(
+        f"No class with grouped heads can express a {config['model_type']} model with {feature}.",
+        "Run `gqa-convert families` to see what is supported.",
+    )

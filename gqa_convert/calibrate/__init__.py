@@ -1,1 +1,0 @@
-"""Feeds the `fit` method with activations, one block at a time."""

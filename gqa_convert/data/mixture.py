@@ -1,0 +1,185 @@
+"""The windows that `fit` and `uptrain` learn from: text, with what text alone would miss.
+
+Perplexity on plain text hides lost retrieval, sinks that fail to form and damage at long
+distances, so repeated spans, varied first tokens and long positions are mixed in.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+
+import torch
+from torch import Tensor
+
+from gqa_convert.data.tokenizer import TokenSampler
+from gqa_convert.runtime.activations import Batch
+
+# One letter for each window of a cycle: Text, Far repeats in text, Repeated random spans,
+# Openings, and Long, which is one window of several slots.
+_NEAR_CYCLE = "TRTTOTTRTTTLTTRTTTTRT"
+_FAR_CYCLE = "TFFTOTRFTTRLTFTTRTFTT"
+_FEWEST_FOR_FAR = _FAR_CYCLE.index("R") + 1  # windows
+_LONG = 4
+_OPENING = 8
+_JUMPS = 3
+_FAR_SPAN = 16
+
+
+@dataclass(frozen=True)
+class MixturePlan:
+    total: int
+    seq_len: int
+    context: int  # no window is longer
+    reach: int  # no spread position is higher
+    seed: int
+    rotary: bool
+    synthetic: bool = True  # off for the next-token loss, to which random tokens are noise
+
+    @property
+    def cycle(self) -> str:
+        """Far repeats need room, and RoPE: their jumps spoil a model with learned positions.
+
+        Copying at short range comes first, so a budget too small for both goes without them.
+        """
+        room = self.reach > self.seq_len >= 4 * _FAR_SPAN
+        far = self.rotary and room and self.total // self.seq_len >= _FEWEST_FOR_FAR
+        return _FAR_CYCLE if far else _NEAR_CYCLE
+
+    @property
+    def text_tokens(self) -> int:
+        """How much text the mixture is made from."""
+        slots = self.cycle.count("T") + self.cycle.count("F") + _LONG
+        needed = math.ceil(self.total * slots / (len(self.cycle) - 1 + _LONG))
+        return needed if self.synthetic else self.total
+
+    @property
+    def longest(self) -> int:
+        enough = self.total >= 2 * len(_NEAR_CYCLE) * self.seq_len
+        return max(min(_LONG, self.context // self.seq_len) * enough, 1) * self.seq_len
+
+
+@dataclass(frozen=True)
+class MixtureDataset:
+    """Each batch is a function of its index and the seed, so a run can resume anywhere."""
+
+    text: Tensor
+    sampler: TokenSampler
+    plan: MixturePlan
+
+    @cached_property
+    def _windows(self) -> list[tuple[str, int, int]]:
+        """Each batch's kind, its length and where its text starts."""
+        windows: list[tuple[str, int, int]] = []
+        plan, cycle, used, read = self.plan, self.plan.cycle, 0, 0
+        while used + plan.seq_len <= plan.total:
+            kind = cycle[len(windows) % len(cycle)] if plan.synthetic else "T"
+            length = min(plan.longest if kind == "L" else plan.seq_len, plan.total - used)
+            windows.append((kind, length, read))
+            used, read = used + length, read + length * (kind in "TFL")
+        # Text is shuffled; the synthetic windows stay evenly spread.
+        texts = [one for one in windows if one[0] == "T"]
+        Random(plan.seed).shuffle(texts)
+        return [texts.pop() if one[0] == "T" else one for one in windows]
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> Batch:
+        (kind, length, start), random = self._windows[index], Random(f"{self.plan.seed} {index}")
+        generator = torch.Generator().manual_seed(random.getrandbits(32))
+        if kind == "O":
+            return self.openings(length // _OPENING, _OPENING, generator)
+        if kind == "R":
+            tokens = self._repeats(length, random, generator)
+        else:
+            tokens = self.text[torch.arange(start, start + length) % len(self.text)].long()
+            if kind == "F":
+                self._echo_across(tokens, random, generator)
+                return Batch(self.sampler.started(tokens[None]), self._scattered(length, random))
+            if self.plan.synthetic:
+                self._echo(tokens, random, generator)
+        spread = self.plan.synthetic and random.random() < 0.5
+        return Batch(
+            self.sampler.started(tokens[None]), self._spread(length, random) if spread else None
+        )
+
+    def _pieces(self, count: int, length: int, generator: torch.Generator) -> Tensor:
+        starts = torch.randint(len(self.text), (count, 1), generator=generator)
+        return self.text[(starts + torch.arange(length)) % len(self.text)].long()
+
+    def openings(self, count: int, length: int, generator: torch.Generator) -> Batch:
+        """Very short windows with all kinds of first tokens, with and without BOS."""
+        tokens = self._pieces(count, length, generator)
+        tokens[::2, 0] = self.sampler.random((len(tokens[::2]),), generator, common=True)
+        tokens[1::4] = self.sampler.started(tokens[1::4])
+        return Batch(tokens)
+
+    def rarities(self, count: int, length: int, generator: torch.Generator) -> Batch:
+        """Text with half its tokens replaced, to show the first layers more of the vocabulary."""
+        tokens = self._pieces(count, length, generator)
+        others = self.sampler.random(tokens.shape, generator, common=True)
+        swapped = torch.rand(tokens.shape, generator=generator) < 0.5
+        return Batch(self.sampler.started(torch.where(swapped, others, tokens)))
+
+    def _repeats(self, length: int, random: Random, generator: torch.Generator) -> Tensor:
+        parts: list[Tensor] = []
+        while (left := length - sum(map(len, parts))) > 0:
+            span = min(random.randint(length // 16, length // 3), -(-left // 2))
+            parts += [self.sampler.random((span,), generator)] * 2
+        return torch.cat(parts)[:length]
+
+    def _echo(self, tokens: Tensor, random: Random, generator: torch.Generator) -> None:
+        """Repeat a few spans further on, as names and phrases recur in a long text."""
+        for _ in range(len(tokens) // 256 if random.random() < 0.5 else 0):
+            span = random.randint(4, 24)
+            first = random.randint(1, len(tokens) - 2 * span)
+            second = random.randint(first + span, len(tokens) - span)
+            self._copy(tokens, first, second, span, random.random() < 0.5, generator)
+
+    def _echo_across(self, tokens: Tensor, random: Random, generator: torch.Generator) -> None:
+        """Repeat many spans of the first half in the second, in another order."""
+        # A model looks no further back than the last end of a document.
+        special = self.sampler.special(tokens)
+        tokens[special] = self.sampler.random((int(special.sum()),), generator, common=True)
+        half = len(tokens) // 2
+        slots = range(1, half - _FAR_SPAN + 1, _FAR_SPAN)
+        count = -(-3 * len(slots) // 4)
+        for first, slot in zip(*(random.sample(slots, count) for _ in range(2)), strict=True):
+            span, second = random.randint(6, _FAR_SPAN), half + slot
+            self._copy(tokens, first, second, span, random.random() < 0.6, generator)
+
+    def _copy(
+        self,
+        tokens: Tensor,
+        first: int,
+        second: int,
+        span: int,
+        made_up: bool,
+        generator: torch.Generator,
+    ) -> None:
+        if made_up:
+            tokens[first : first + span] = self.sampler.random((span,), generator, common=True)
+        tokens[second : second + span] = tokens[first : first + span]
+
+    def _scattered(self, length: int, random: Random) -> Tensor:
+        """Positions that strew the first half, in pieces, over the whole reach before the second.
+
+        Recall survives only at the distances that were shown, and a fit has few such windows.
+        """
+        positions, room = torch.arange(length), self.plan.reach - length
+        cuts = range(1 + 2 * _FAR_SPAN, length // 2 + 2, 2 * _FAR_SPAN)
+        shifts = [*sorted(random.randint(0, room) for _ in cuts[1:]), room]
+        for cut, shift in zip(cuts, shifts, strict=True):
+            positions[cut:] = torch.arange(cut, length) + shift
+        return positions[None]
+
+    def _spread(self, length: int, random: Random) -> Tensor | None:
+        """Positions with a few jumps, so that a short window holds long distances."""
+        room = (self.plan.reach - length) // _JUMPS
+        if room < 1:
+            return None
+        positions = torch.arange(length)
+        for _ in range(_JUMPS):
+            positions[random.randrange(1, length) :] += int(room ** random.uniform(0.6, 1))
+        return positions[None]

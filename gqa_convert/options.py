@@ -1,0 +1,211 @@
+"""The options of every command, and the one home of their defaults.
+
+Flags, recipe keys and keyword arguments are all made from these fields. They are plain
+dataclasses because `--help` and `inspect` have no time to import a validation library.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Literal
+
+from gqa_convert.validation import Options, about, option
+
+Method = Literal["fit", "mean", "first", "random"]
+Effort = Literal["quick", "normal", "thorough"]
+Location = str | Path
+
+CONTEXT_CAP = 8192
+SEQ_LEN = 512
+_MOST_TOKENS = 10**9
+_MOST_POSITIONS = 2**24
+_LENGTHS = (32, _MOST_POSITIONS)
+_CONTEXT = f"Default: the model's, at most {CONTEXT_CAP:,}."
+
+_MODEL = about("A checkpoint folder or a Hub id.")
+_OUT = about("The folder to create.")
+
+_REVISION = "Branch, tag or commit of MODEL."
+_REFERENCE = "The model to compare with, usually the source."
+_REPORT = "Also write the result to this Markdown file."
+_RESTART = "Discard unfinished work in OUT.work."
+_OVERWRITE = "Replace an earlier output, or the model in a Hub repo."
+_DRY_RUN = "Check and show the plan; do nothing."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compute(Options):
+    device: str = option("auto", "cpu, cuda, cuda:N or auto.")
+    seed: int = option(0, "Makes the run repeatable.", 0, 2**32 - 1)
+    revision: str | None = option(None, _REVISION)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates(Options):
+    max_kl: float | None = option(None, "Gate: highest mean KL from the reference, in nats.", 0)
+    max_ppl_ratio: float | None = option(None, "Gate: highest perplexity over the reference's.", 0)
+    min_retrieval: float | None = option(
+        None, "Gate: lowest share of the reference's retrieval.", 0, 1
+    )
+
+    @property
+    def gates(self) -> dict[str, float]:
+        """The limits that are set."""
+        limits = {item.name: getattr(self, item.name) for item in fields(Gates)}
+        return {name: limit for name, limit in limits.items() if limit is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measuring(Gates, Compute):
+    data: Sequence[Location] = option(
+        (),
+        "A text file, folder, JSONL, JSON, CSV or Parquet file, or a Hub data set as "
+        "OWNER/NAME[:CONFIG[:SPLIT]]. Repeatable. Default: text sampled from the model.",
+    )
+    text_column: str | None = option(None, "The column that holds text.")
+    context: int | None = option(None, f"The length to aim at and to judge. {_CONTEXT}", *_LENGTHS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Measuring):
+    """What every command that writes a model shares."""
+
+    restart: bool = option(False, _RESTART)
+    overwrite: bool = option(False, _OVERWRITE)
+    dry_run: bool = option(False, _DRY_RUN)
+    max_shard_size: int = option(5 * 10**9, "Largest weight file, in bytes (such as 2GB).", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merging(Options):
+    method: Method = option("fit", "How a group's heads become one.")
+    effort: Effort = option("normal", "Time spent on `fit`.")
+    calibration_tokens: int | None = option(
+        None, "Tokens that `fit` learns from. Default: by effort and size.", 1024, 10**8
+    )
+    custom_code: bool = option(
+        False, "Allow a gpt2 or opt output that needs trust_remote_code to load."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Options):
+    loss: Literal["distill", "lm"] = option(
+        "distill", "Uptrain on KL to the teacher, or on the next token."
+    )
+    train: Literal["attention", "all"] = option("attention", "The weights to uptrain.")
+    learning_rate: float | None = option(
+        None, "Peak rate. Default: by the size of the weights.", 1e-9, 10
+    )
+    seq_len: int | None = option(None, f"Usual uptraining window. Default: {SEQ_LEN}.", *_LENGTHS)
+    batch_tokens: int | None = option(None, "Tokens per update. Default: by the budget.", 32, 10**8)
+    tracker: str | None = option(None, "An accelerate tracker, such as tensorboard or wandb.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publishing(Options):
+    public: bool = option(False, "Allow a public repo.")
+    allow_poor: bool = option(False, "Push a collapsed or unmeasured model.")
+    create_pr: bool = option(False, "Push as a pull request.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelJob(Publishing, Training, Job):
+    """A job whose result is one model."""
+
+    push: str | None = option(None, "Push the result to this Hub repo.")
+    report: Location | None = option(None, _REPORT)
+
+
+@dataclass(frozen=True)
+class Convert(ModelJob, Merging):
+    model: Location = field(metadata=_MODEL)
+    out: Location = field(metadata=_OUT)
+    _: KW_ONLY
+    kv_heads: int = field(metadata=about("KV heads of the output. Must divide the source's."))
+    uptrain_tokens: int = option(0, "Then uptrain on this many tokens.", 0, _MOST_TOKENS)
+
+
+@dataclass(frozen=True)
+class Uptrain(ModelJob):
+    model: Location = field(metadata=_MODEL)
+    out: Location = field(metadata=_OUT)
+    _: KW_ONLY
+    tokens: int = field(metadata=about("Tokens to train on.", 1, _MOST_TOKENS))
+    teacher: Location | None = option(None, "Default: the source that MODEL's manifest names.")
+
+
+@dataclass(frozen=True)
+class Sweep(Job, Merging):
+    model: Location = field(metadata=_MODEL)
+    out: Location = field(metadata=_OUT)
+    _: KW_ONLY
+    kv_heads: Sequence[int] = option(
+        (), "KV heads to try, as a list. Default: K/2, K/4, K/8 and 1."
+    )
+
+
+@dataclass(frozen=True)
+class Inspect(Options):
+    model: Location = field(metadata=_MODEL)
+    _: KW_ONLY
+    context: int | None = option(None, f"Tokens in the cache. {_CONTEXT}", 1, _MOST_POSITIONS)
+    batch: int = option(1, "Sequences in the cache.", 1, 10**6)
+    cache_dtype: Literal["auto", "fp32", "fp16", "bf16", "fp8", "int8"] = option(
+        "auto", "Type of the cache; auto is the weights' type."
+    )
+    revision: str | None = option(None, _REVISION)
+
+
+@dataclass(frozen=True)
+class Verify(Compute):
+    model: Location = field(metadata=_MODEL)
+    _: KW_ONLY
+    reference: Location | None = option(None, _REFERENCE)
+
+
+@dataclass(frozen=True)
+class Evaluate(Measuring, Verify):
+    _: KW_ONLY
+    windows: int = option(8, "Windows of text to score.", 1, 10**5)
+    seq_len: int | None = option(
+        None,
+        f"Tokens per window (default {SEQ_LEN}). If given, it is also the default --context.",
+        *_LENGTHS,
+    )
+    samples: bool = option(False, "Show both models' continuations.")
+    report: Location | None = option(None, _REPORT)
+
+
+@dataclass(frozen=True)
+class Bench(Verify):
+    _: KW_ONLY
+    context: Sequence[int] = option(
+        (),
+        f"Cache lengths, as a list. Default: 256 and the model's, at most {CONTEXT_CAP:,}.",
+        *_LENGTHS,
+    )
+    batch: Sequence[int] = option((1,), "Batch sizes, as a list.", 1, 10**5)
+
+
+@dataclass(frozen=True)
+class Push(Publishing):
+    folder: Location = field(metadata=about("An output of gqa-convert."))
+    repo: str = field(metadata=about("The Hub repo, as OWNER/NAME."))
+    _: KW_ONLY
+    revision: str | None = option(None, "The branch to push to.")
+    overwrite: bool = option(False, _OVERWRITE)
+    dry_run: bool = option(False, _DRY_RUN)
+
+
+@dataclass(frozen=True)
+class Run(Options):
+    recipe: Location = field(metadata=about("A YAML recipe, or an output's gqa_convert.json."))
+    _: KW_ONLY
+    out: Location | None = option(None, "Replaces the recipe's out.")
+    model: Location | None = option(None, "Replaces the recipe's model.")
+    data: Sequence[Location] = option((), "Replaces the recipe's data.")
+    report: Location | None = option(None, _REPORT)
+    restart: bool = option(False, _RESTART)
+    overwrite: bool = option(False, _OVERWRITE)
+    dry_run: bool = option(False, _DRY_RUN)

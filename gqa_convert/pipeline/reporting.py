@@ -1,0 +1,51 @@
+"""`--report FILE.md`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from gqa_convert.checkpoint.documents import atomically, require_creatable
+from gqa_convert.errors import GqaError, RefusedError
+from gqa_convert.options import Location
+from gqa_convert.results import Result
+from gqa_convert.validation import Options
+
+S = TypeVar("S", bound=Options)
+R = TypeVar("R", bound=Result)
+
+
+def reporting(work: Callable[[S], R], options: S) -> R:
+    """Do the work and write any report that was asked for, after a failed gate too."""
+    asked = getattr(options, "report", None)
+    if asked is None:
+        return work(options)
+    path = check_report(asked, options)
+    try:
+        result = work(options)
+    except GqaError as error:
+        if error.result is not None:
+            _write(path, error.result, error.cause)
+        raise
+    _write(path, result)
+    return result
+
+
+def check_report(asked: Location, options: Options) -> Path:
+    path = Path(asked).expanduser().resolve()
+    if path.suffix.lower() != ".md" or path.is_dir():
+        raise RefusedError(f"--report {path} is not a Markdown file.", "End its name with .md.")
+    named = [getattr(options, key, None) for key in ("model", "out", "reference", "teacher")]
+    for place in filter(None, [*named, *getattr(options, "data", ())]):
+        if path.is_relative_to(Path(place).expanduser().resolve()):
+            raise RefusedError(f"--report {path} would change {place}.", "Write it elsewhere.")
+    require_creatable(path)
+    return path
+
+
+def _write(path: Path, result: Result, *closing: str) -> None:
+    from gqa_convert.report.blocks import markdown
+    from gqa_convert.report.describe import describe
+
+    with atomically(path) as scratch:
+        text = "## gqa-convert\n\n" + markdown([*describe(result), *closing])
+        scratch.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""From options to a `Plan`. Every default and every refusal comes before any weight is read."""

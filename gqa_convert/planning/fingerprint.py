@@ -1,0 +1,105 @@
+"""`Fingerprint`: decides whether saved work, or a finished output, belongs to a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from gqa_convert.checkpoint.cache import remember_path
+from gqa_convert.checkpoint.documents import digest
+from gqa_convert.checkpoint.manifest import MANIFEST, Origin, Step, read_manifest
+from gqa_convert.checkpoint.source import Source
+from gqa_convert.checkpoint.work import MODEL, TRAINING, WorkFolder
+from gqa_convert.data.files import DataFiles
+from gqa_convert.errors import RefusedError
+from gqa_convert.options import Gates, Job, Publishing, Training
+from gqa_convert.validation import flag
+
+# These never change the weights. Inputs are left out too: they are known by their contents.
+NOT_RECORDED = {
+    *(item.name for kind in (Gates, Publishing) for item in fields(kind)),
+    *("model", "revision", "teacher", "data", "out", "report", "push", "device", "tracker"),
+    *("overwrite", "restart", "dry_run"),
+}
+_UPTRAINING = {"uptrain_tokens", *(item.name for item in fields(Training))}
+_SOURCE = "its source"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    command: str
+    settings: dict[str, Any]
+    defaults: dict[str, Any]  # stand in for options that were added after a record was written
+    sources: Sequence[Source]
+    data: Sequence[DataFiles]
+
+    @classmethod
+    def of(
+        cls, command: str, options: Job, sources: Sequence[Source], data: Sequence[DataFiles]
+    ) -> "Fingerprint":
+        def plain(values: dict[str, Any]) -> dict[str, Any]:
+            names = sorted(values.keys() - NOT_RECORDED)
+            return {
+                n: list(values[n]) if isinstance(values[n], tuple) else values[n] for n in names
+            }
+
+        defaults = {item.name: item.default for item in fields(options)}
+        return cls(command, plain(vars(options)), plain(defaults), sources, data)
+
+    @property
+    def _inputs(self) -> dict[str, Any]:
+        # A job that learns is worth resuming on a fresh copy of its source; the others are as
+        # fast as the hash that would recognise one.
+        learns = self.settings.get("method", "fit") == "fit" or self.settings.get("uptrain_tokens")
+        return {
+            "its command": self.command,
+            _SOURCE: [source.contents if learns else source.stamp for source in self.sources],
+            "data": [one.identity for one in self.data],
+        }
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self._inputs | self.settings
+
+    def made(self, out: Path) -> bool:
+        if not (out / MANIFEST).is_file():
+            return False
+        step = read_manifest(out / MANIFEST).steps[-1]
+        same = self.defaults | step.settings == self.settings
+        return same and step.fingerprint == digest(self._inputs | step.settings)
+
+    def check_work(self, work: WorkFolder) -> bool:
+        """Refuses another job's work. True if only its uptraining differs, and may be redone."""
+        if (saved := work.job()) is None:
+            return False
+        earlier, ours = self.defaults | saved, self.record
+        if earlier.get(_SOURCE) == [source.stamp for source in self.sources]:
+            earlier[_SOURCE] = ours[_SOURCE]
+        changed = [key for key in ours | earlier if ours.get(key) != earlier.get(key)]
+        tokens = ours.get("uptrain_tokens", 0)
+        if changed and tokens and _UPTRAINING.issuperset(changed):
+            failed_gate = work.path(MODEL).exists() and tokens > earlier["uptrain_tokens"]
+            if failed_gate or not work.path(TRAINING).exists():
+                return True
+        if changed:
+            names = ", ".join(key if " " in key else flag(key) for key in changed)
+            raise RefusedError(
+                f"{work.destination.work} is from an unfinished run that differs in {names}.",
+                "Repeat that run's command, or add --restart to discard its work.",
+            )
+        return False
+
+    def step(self, **outcome: Any) -> Step:
+        """This job as an entry of a manifest."""
+        data = [Origin(name=x.name, identity=x.identity, on_hub=x.path is None) for x in self.data]
+        for one in self.data:
+            if one.path is not None:
+                remember_path(one.identity, one.path)
+        fingerprint = digest(self.record)
+        return Step(
+            command=self.command,
+            settings=self.settings,
+            fingerprint=fingerprint,
+            data=data,
+            **outcome,
+        )

@@ -1,0 +1,216 @@
+"""Resolves the options of `convert`, `uptrain` and `sweep` into a `Plan`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from gqa_convert import progress
+from gqa_convert.architectures.model import Model, model_at, open_model
+from gqa_convert.architectures.spec import ModelSpec
+from gqa_convert.checkpoint.destination import Destination
+from gqa_convert.checkpoint.documents import read_object
+from gqa_convert.checkpoint.manifest import SWEEP_SUMMARY, manifest_of
+from gqa_convert.checkpoint.work import MODEL, WorkFolder
+from gqa_convert.data.files import DataFiles, find_data
+from gqa_convert.errors import RefusedError
+from gqa_convert.options import Convert, Effort, Job, Sweep, Uptrain
+from gqa_convert.plan import CheckPlan, DistillPlan, Plan, PoolPlan, PushPlan
+from gqa_convert.planning import budgets, resources, shapes
+from gqa_convert.planning.fingerprint import Fingerprint
+from gqa_convert.planning.origins import locate_model
+from gqa_convert.results import Needs
+
+# A recipe accepts its own finished output. So does a step on the way, which may also be collapsed.
+Role = Literal["command", "recipe", "step"]
+
+
+def plan_convert(options: Convert, role: Role = "command", recorded_tokens: int = 0) -> Plan:
+    """`recorded_tokens` is the calibration budget of a manifest that is replayed."""
+    data = [find_data(one) for one in options.data]
+    model = model_at(options.model, options.revision)
+    target = shapes.target_spec(model, options.kv_heads, options.custom_code)
+    plan = _claimed(_empty_plan("convert", options, [model], [target], data), options, role)
+    learns = (options.method == "fit" and target != model.spec) or options.uptrain_tokens > 0
+    measures = learns or options.method == "fit" or bool(options.gates)
+    plan = _with_merge(plan, options, measures, recorded_tokens)
+    if plan.check and options.uptrain_tokens:
+        plan = _with_distill(plan, options, options.uptrain_tokens, model, plan.check)
+    return replace(plan, rejects_collapse=learns and role != "step")
+
+
+def plan_uptrain(options: Uptrain, role: Role = "command") -> Plan:
+    data = [find_data(one) for one in options.data]
+    model = model_at(options.model, options.revision)
+    teacher = _teacher(options, model)
+    models = [model, teacher] if teacher else [model]
+    plan = _claimed(_empty_plan("uptrain", options, models, [model.spec], data), options, role)
+    # The user's text goes through the student's chat template, which a teacher need not have.
+    check = _plan_check(plan, options, "normal", teacher, model if data else models[-1])
+    plan = replace(plan, check=check, rejects_collapse=role != "step")
+    return _with_distill(plan, options, options.tokens, teacher, check)
+
+
+def plan_sweep(options: Sweep) -> Plan:
+    data = [find_data(one) for one in options.data]
+    model = model_at(options.model, options.revision)
+    counts = sorted(set(options.kv_heads), reverse=True)
+    targets = [shapes.target_spec(model, count, options.custom_code) for count in counts]
+    targets = targets or shapes.sweep_shapes(model, options.custom_code)
+    plan = _empty_plan("sweep", options, [model], targets, data)
+    out, counts = plan.destination.out, [one.kv_heads for one in targets]
+    if (
+        plan.destination.work.exists()
+        and any(as_convert(plan, one).fingerprint.made(out / MODEL) for one in targets)
+        and read_object(out / SWEEP_SUMMARY).get("kv_heads") == counts
+    ):
+        # A kill during the last clean-up left both.
+        plan = replace(plan, destination=replace(plan.destination, overwrite=True))
+    _require_free(plan, options)
+    return _with_merge(plan, options, measures=True)
+
+
+def as_convert(sweep: Plan, target: ModelSpec) -> Plan:
+    """The `convert` that makes one of a sweep's models, which that model's manifest records."""
+    settings = sweep.fingerprint.settings | {"kv_heads": target.kv_heads}
+    fingerprint = replace(sweep.fingerprint, command="convert", settings=settings)
+    return replace(sweep, targets=[target], fingerprint=fingerprint)
+
+
+def _empty_plan(
+    command: str,
+    options: Convert | Uptrain | Sweep,
+    models: Sequence[Model],
+    targets: Sequence[ModelSpec],
+    data: Sequence[DataFiles],
+) -> Plan:
+    sources = [one.source for one in models]
+    destination = Destination(Path(options.out).expanduser().resolve(), options.overwrite)
+    destination.check_apart_from(
+        [one.store.folder for one in sources], [file for one in data for file in one.files]
+    )
+    download = sum(one.download_bytes for one in sources)
+    return Plan(
+        model=models[0],
+        targets=targets,
+        check=None,
+        gates=options.gates,
+        needs=Needs(download_bytes=download, disk_bytes=0, memory_bytes=0),
+        fingerprint=Fingerprint.of(command, options, sources, data),
+        destination=destination,
+        max_shard_size=options.max_shard_size,
+    )
+
+
+def _claimed(plan: Plan, options: Convert | Uptrain, role: Role) -> Plan:
+    """Recognises OUT as this job's finished output, or refuses unless OUT can be made."""
+    out = plan.destination.out
+    if options.push:
+        flags = (options.public, options.allow_poor, options.create_pr, options.overwrite)
+        plan = replace(plan, push=PushPlan(out, options.push, *flags))
+    # After a failed push, only the push is left to do. A work folder beside a finished OUT means
+    # a kill during the last clean-up.
+    reuses = role != "command" or options.push or plan.destination.work.exists()
+    if reuses and not options.restart and plan.fingerprint.made(out):
+        return replace(plan, finished=True)
+    _require_free(plan, options)
+    return plan
+
+
+def _require_free(plan: Plan, options: Job) -> None:
+    plan.destination.check_free()
+    if not options.restart:
+        plan.fingerprint.check_work(WorkFolder(plan.destination))
+
+
+def _needing(plan: Plan, disk: int, memory: int, **stages: Any) -> Plan:
+    """`plan` with more stages. Disk adds up, but stages do not hold memory at the same time."""
+    disk, memory = plan.needs.disk_bytes + disk, max(plan.needs.memory_bytes, memory)
+    return replace(plan, needs=replace(plan.needs, disk_bytes=disk, memory_bytes=memory), **stages)
+
+
+def _plan_check(
+    plan: Plan, options: Job, effort: Effort, reference: Model | None, reader: Model
+) -> CheckPlan:
+    """`reader` tokenizes the user's text, or is sampled from. Nothing is read or sampled yet."""
+    from gqa_convert.data.text_source import corpus_source, sampled_source
+    from gqa_convert.data.tokenizer import Tokenizer
+    from gqa_convert.runtime.hardware import pick_device
+
+    windows, data = budgets.CHECK_WINDOWS[effort], plan.fingerprint.data
+    lengths = budgets.eval_lengths(plan.model.spec, options.context, None, windows)
+    tokenizer, device = Tokenizer(reader.source), pick_device(options.device)
+    text = (
+        corpus_source(data, options.text_column, tokenizer)
+        if data
+        else sampled_source(reader, tokenizer, options.seed, device)
+    )
+    return CheckPlan(reference, text, lengths, options.seed, device)
+
+
+def _with_merge(plan: Plan, options: Convert | Sweep, measures: bool, tokens: int = 0) -> Plan:
+    model, fit = plan.model, None
+    budgets.eval_lengths(model.spec, options.context, None, 1)
+    check = _plan_check(plan, options, options.effort, model, model) if measures else None
+    if check and options.method == "fit" and any(one != model.spec for one in plan.targets):
+        fit = budgets.plan_fit(model, options.effort, options.calibration_tokens or tokens, check)
+        if check.device.type == "cuda" and options.effort != "thorough":
+            progress.note(
+                "On a GPU, --effort thorough takes little longer and gives a better model."
+            )
+    needs = resources.merge_needs(model, plan.targets, fit, check)
+    return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed), check=check)
+
+
+def _with_distill(
+    plan: Plan, options: Convert | Uptrain, tokens: int, teacher: Model | None, check: CheckPlan
+) -> Plan:
+    from gqa_convert.data.text_source import sampled_source
+    from gqa_convert.data.tokenizer import Tokenizer
+    from gqa_convert.training.job import TrainingConfig, check_launcher
+
+    check_launcher(options.tracker)
+    model, [student], text, device = plan.model, plan.targets, check.text, check.device
+    distills, teacher_tokenizer = options.loss == "distill", text.tokenizer
+    if teacher and teacher is not model:
+        if (teacher.spec.layers, teacher.spec.hidden) != (student.layers, student.hidden):
+            raise RefusedError("The teacher differs in layers or width.", "Use the model's source.")
+        # Sampled text comes with the teacher's tokenizer, and the user's with the student's.
+        other = Tokenizer((model if text.sampled else teacher).source)
+        other.require_same_as(text.tokenizer)
+        teacher_tokenizer = text.tokenizer if text.sampled else other
+    lengths = replace(check.lengths, windows=budgets.CHECK_WINDOWS["normal"])
+    seq_len = budgets.eval_lengths(student, lengths.context, options.seq_len, 1).seq_len
+    if tokens < seq_len:
+        raise RefusedError(
+            f"{tokens} tokens are less than one window.", f"Ask for {seq_len} or more."
+        )
+    text.require(lengths.held_out, seq_len, lengths.seq_len)
+
+    mixture = budgets.plan_mixture(model, tokens, seq_len, check, synthetic=distills)
+    disk, memory, weight_share, activations = resources.training_needs(
+        model, student, teacher, options.train, mixture, device
+    )
+    chosen = (options.train, options.learning_rate, options.batch_tokens, options.tracker)
+    config = TrainingConfig(distills, *chosen, device, weight_share, activations)
+    samples = None
+    if teacher and distills and not text.sampled:
+        samples = sampled_source(teacher, teacher_tokenizer, options.seed, device)
+    distill = DistillPlan(mixture, config, teacher, samples, replace(check, lengths=lengths))
+    return _needing(plan, disk, memory, distill=distill)
+
+
+def _teacher(options: Uptrain, model: Model) -> Model | None:
+    if options.teacher is not None:
+        return model_at(options.teacher)
+    manifest = manifest_of(model.source)
+    if manifest is not None and (source := locate_model(manifest.source)) is not None:
+        return open_model(source)
+    if options.loss == "lm" and options.data and not options.gates:
+        return None
+    cause = (
+        f"The source {manifest.source.name} has moved or changed, so there is no teacher."
+        if manifest
+        else f"{options.model} has no manifest that names a teacher."
+    )
+    raise RefusedError(cause, "Add --teacher, or use --loss lm with --data and no gate.")

@@ -1,0 +1,129 @@
+"""The memory and disk that each stage needs, from config and headers. Too little is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gqa_convert.architectures.model import Model
+from gqa_convert.architectures.spec import ModelSpec
+from gqa_convert.checkpoint.destination import nearest_folder, require_disk
+from gqa_convert.plan import CheckPlan, FitPlan, Plan
+
+if TYPE_CHECKING:
+    import torch
+
+    from gqa_convert.data.mixture import MixturePlan
+    from gqa_convert.training.models import ActivationBudget
+
+_LIBRARY_BYTES = 500 * 2**20
+_ACTIVATIONS_PER_WIDTH = 26  # values that a usual block keeps for each token, in hidden sizes
+_TRAINING_BYTES = 2**30  # the libraries, and a chunk of logits
+
+
+def added_parameters(source: ModelSpec, target: ModelSpec) -> int:
+    """Negative where the target is smaller."""
+    return (target.attention_parameters - source.attention_parameters) * source.layers
+
+
+def output_bytes(model: Model, target: ModelSpec) -> int:
+    size = model.checkpoint.itemsize
+    whole = model.whole(model.checkpoint).nbytes or model.parameters * size
+    return whole + added_parameters(model.spec, target) * size + 20 * 10**6  # and the tokenizer
+
+
+def _itemsize(model: Model, device: torch.device) -> int:
+    from gqa_convert.runtime.hardware import compute_dtype
+
+    return compute_dtype(model.checkpoint.dtype, device).itemsize
+
+
+def _pass_bytes(model: Model, tokens: int, device: torch.device) -> int:
+    """Peak activations of one window in one block, without gradients."""
+    from gqa_convert.runtime.hardware import attention_matrix_bytes
+
+    rows = 24 * tokens * model.spec.hidden * _itemsize(model, device)
+    return rows + attention_matrix_bytes(model, tokens, device)
+
+
+def layerwise_bytes(model: Model, device: torch.device, context: int, fitted: int = 0) -> int:
+    """Peak memory with one block, or two models' embeddings. `fitted` counts a layer's weights."""
+    spec, size = model.spec, _itemsize(model, device)
+    block = model.parameters // spec.layers * size + max(
+        _pass_bytes(model, context, device), 56 * fitted
+    )
+    return _LIBRARY_BYTES + max(block, 4 * model.vocabulary * spec.hidden * size)
+
+
+def decoding_bytes(model: Model, cached_tokens: int, device: torch.device) -> int:
+    size = _itemsize(model, device)
+    return model.parameters * size + model.spec.cache_bytes_per_token(size) * cached_tokens
+
+
+def merge_needs(
+    model: Model, targets: Sequence[ModelSpec], fit: FitPlan | None, check: CheckPlan | None
+) -> tuple[int, int]:
+    """Disk and memory of pooling or fitting, and of the check that follows."""
+    disk = sum(output_bytes(model, target) for target in targets)
+    if check is None:
+        return disk, _LIBRARY_BYTES + 4 * model.spec.attention_parameters
+    from gqa_convert.runtime.hardware import require_memory
+
+    device, lengths = check.device, check.lengths
+    fitted = max(one.attention_parameters for one in (model.spec, *targets)) if fit else 0
+    memory = layerwise_bytes(model, device, lengths.context, fitted)
+    require_memory(memory, device, "One layer", "Lower --context, or use a larger device.", False)
+    if fit:
+        # Finished blocks, and the activations that may spill.
+        blocks = sum(one.attention_parameters * one.layers for one in targets)
+        activations = (len(targets) + 7) * fit.mixture.total * model.spec.hidden
+        disk += blocks * model.checkpoint.itemsize + activations * _itemsize(model, device)
+    learned = fit.mixture.text_tokens if fit else 0
+    return disk, max(memory, check.text.require(lengths.held_out, learned, lengths.seq_len))
+
+
+def training_needs(
+    model: Model,
+    student: ModelSpec,
+    teacher: Model | None,
+    train: str,
+    mixture: MixturePlan,
+    device: torch.device,
+) -> tuple[int, int, float, ActivationBudget]:
+    """Disk, memory, the student's share of that memory, and the room for activations."""
+    from gqa_convert.runtime.hardware import attention_matrix_bytes, free_memory, require_memory
+    from gqa_convert.training.job import launched
+    from gqa_convert.training.models import ActivationBudget
+
+    size, layers, longest = _itemsize(model, device), student.layers, mixture.longest
+    total = model.parameters + added_parameters(model.spec, student)
+    trained = total if train == "all" else student.attention_parameters * layers
+    # Masters, gradients and two moments in fp32, and autocast's rounded copy. Data parallelism
+    # holds the gradients twice.
+    weights = _TRAINING_BYTES + trained * (16 + size % 4 + 4 * launched())
+    weights += (teacher.parameters if teacher else total - trained) * size
+    per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size
+    scores = attention_matrix_bytes(model, longest, device) // longest
+    recomputing = longest * (per_token + scores + 2 * layers * student.hidden * size)
+    least = weights + max(recomputing, _pass_bytes(model, mixture.context, device))
+    smaller = "--train attention" if train == "all" else "a lower --seq-len"
+    remedy = f"Use more or larger GPUs, or {smaller}."
+    require_memory(least, device, "Uptraining", remedy, spread=not launched())
+    spread = least > free_memory(device)  # one GPU is faster, where one is enough
+    room = int((free_memory(device, spread) - weights) * 0.8)
+    activations = ActivationBudget(room, total * size, mixture.seq_len, scores * layers)
+    kept = min(activations.longest_kept(per_token * layers), longest)
+    memory = max(least, weights + kept * (per_token + scores) * layers)
+    # The output, two best states, and a checkpoint with its successor.
+    disk = output_bytes(model, student) + trained * (2 * model.checkpoint.itemsize + 24)
+    return disk + 4 * mixture.total, memory, total * size / least, activations
+
+
+def require_space(plan: Plan) -> None:
+    work, cache = plan.destination.work, plan.model.source.store.folder
+    written = sum(file.stat().st_size for file in work.rglob("*.safetensors"))
+    disk = max(plan.needs.disk_bytes - written, 0)
+    if download := plan.needs.download_bytes:
+        require_disk(cache, download)
+        disk += download * (nearest_folder(work).stat().st_dev == cache.stat().st_dev)
+    require_disk(plan.destination.out, disk)

@@ -1,0 +1,92 @@
+"""Token-by-token decoding with a whole model and a preallocated cache."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from gqa_convert.progress import Tick
+
+
+class PreallocatedLayer(DynamicLayer):
+    """Hands attention only the filled part of a fixed buffer.
+
+    transformers' dynamic cache copies itself at every step. Its static one makes attention read
+    the empty part too, under a mask that rules out the fastest kernels.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.capacity = capacity
+        self.length = 0
+        self.buffers: list[Tensor] = []
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        new = (key_states, value_states)
+        if not self.buffers:
+            self.lazy_initialization(*new)
+            self.buffers = [
+                one.new_empty(*one.shape[:2], self.capacity, one.shape[3]) for one in new
+            ]
+        for buffer, states in zip(self.buffers, new, strict=True):
+            buffer[:, :, self.length : self.length + states.shape[2]] = states
+        return self.resize(self.length + key_states.shape[2])
+
+    def resize(self, length: int) -> tuple[Tensor, Tensor]:
+        self.length = length
+        self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
+        return self.keys, self.values
+
+
+class Decoder:
+    def __init__(self, model: Any, capacity: int) -> None:
+        self.model = model
+        count = model.config.get_text_config().num_hidden_layers
+        self.layers = [PreallocatedLayer(capacity) for _ in range(count)]
+        accepted = inspect.signature(type(model).forward).parameters
+        # transformers renamed this argument within the versions that we support.
+        name = "cache" if "cache" in accepted else "past_key_values"
+        self._arguments: dict[str, Any] = {name: Cache(layers=list(self.layers)), "use_cache": True}
+        if "logits_to_keep" in accepted:
+            self._arguments["logits_to_keep"] = 1
+
+    def step(self, tokens: Tensor, masked: bool = False) -> Tensor:
+        """Feed (B, T) tokens; return the logits after the last. `masked` is for single tokens."""
+        tokens, mask = tokens.to(self.model.device), None
+        if masked:
+            shape = (len(tokens), 1, 1, self.layers[0].length + 1)
+            mask = torch.zeros(shape, dtype=self.model.dtype, device=tokens.device)
+        output = self.model(input_ids=tokens, attention_mask=mask, **self._arguments)
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+@torch.no_grad()
+def continue_prompts(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    length: int,
+    choose: Callable[[Tensor, int], Tensor],
+    tick: Tick,
+) -> Tensor:
+    """Extend each prompt to `length` tokens with `choose(logits, position)`.
+
+    Longer prompts are fed while shorter ones already generate, so nothing is padded.
+    """
+    tokens = torch.full((len(prompts), length), -1)
+    for row, prompt in zip(tokens, prompts, strict=True):
+        row[: len(prompt)] = torch.tensor(prompt[:length])
+    tokens = tokens.to(model.device)
+    decoder, fed = Decoder(model, length), 0
+    for position in range(min(map(len, prompts)), length):
+        chosen = choose(decoder.step(tokens[:, fed:position]), position)
+        tokens[:, position] = torch.where(tokens[:, position] < 0, chosen, tokens[:, position])
+        tick(len(prompts) * (position - fed))
+        fed = position
+    tick(len(prompts) * (length - fed))
+    return tokens.cpu()

@@ -1,0 +1,99 @@
+"""Devices, the types to compute in, and how much memory there is."""
+
+import ctypes
+import gc
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from gqa_convert.architectures.model import Model
+from gqa_convert.checkpoint.tensors import torch_dtype
+from gqa_convert.errors import RefusedError
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise RefusedError(f"--device cannot be {name}.", "Use cpu, cuda, cuda:N or auto.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise RefusedError(f"torch sees no device {name}.", "Use --device cpu or auto.")
+    return torch.device(name)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def compute_dtype(stored: str, device: torch.device) -> torch.dtype:
+    """The stored type where the device is good at it, else fp32.
+
+    fp16 never becomes bf16: models trained in fp16, such as Pythia, need its precision.
+    """
+    native = has_fast_bf16(device) if stored == "BF16" else device.type == "cuda"
+    return torch_dtype(stored) if native else torch.float32
+
+
+def attention_matrix_bytes(model: Model, tokens: int, device: torch.device) -> int:
+    """What one layer's scores take where no fused kernel serves it, and otherwise nothing.
+
+    On a GPU only the flash kernel reads grouped heads, and it needs 16 bits and Ampere.
+    """
+    wide = compute_dtype(model.checkpoint.dtype, device) == torch.float32
+    unfused = device.type == "cuda" and (wide or not has_fast_bf16(device))
+    capped = model.spec.family.model_type == "gemma2"
+    return 10 * model.spec.heads * tokens**2 if unfused or capped else 0
+
+
+def gpus(device: torch.device) -> list[int]:
+    """The GPUs that a whole model may spread over: all, unless one was named."""
+    if device.type != "cuda":
+        return []
+    return list(range(torch.cuda.device_count())) if device.index is None else [device.index]
+
+
+def free_memory(device: torch.device, spread: bool = False) -> int:
+    if device.type == "cuda":
+        indices = gpus(device) if spread else gpus(device)[:1]
+        return sum(
+            torch.cuda.mem_get_info(i)[0]
+            + torch.cuda.memory_reserved(i)
+            - torch.cuda.memory_allocated(i)
+            for i in indices
+        )
+    free = int(psutil.virtual_memory().available)
+    # A container's limit does not show in the machine's figures.
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - int(psutil.Process().memory_info().rss))
+    return free
+
+
+def release_memory() -> None:
+    """Call after dropping a whole model, so that the next stage does not pile on top of it."""
+    gc.collect()  # accelerate's hooks and wrappers hold a model in reference cycles
+    with suppress(AttributeError):  # glibc keeps what was freed; other C libraries lack this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def require_memory(needed: int, device: torch.device, job: str, remedy: str, spread: bool) -> None:
+    free = free_memory(device, spread)
+    if needed > free:
+        raise RefusedError(
+            f"{job} needs about {needed / 2**30:.1f} GiB on {device}, "
+            f"and {free / 2**30:.1f} GiB are free.",
+            remedy,
+        )
+
+
+def synchronize(device: torch.device) -> None:
+    for index in gpus(device):
+        torch.cuda.synchronize(index)

@@ -1,0 +1,32 @@
+"""Step 4: ridge regression for a correction to the whole output projection."""
+
+import torch
+
+from gqa_convert.solver.attention import Attention
+from gqa_convert.solver.objective import LayerObjective
+
+_PRIOR_TOKENS_PER_INPUT = 6.0  # the penalty weighs as much as this many tokens for each input
+
+
+@torch.no_grad()
+def refit_output(attention: Attention, objective: LayerObjective) -> Attention:
+    output = attention["o"].flatten(0, 1)
+    square, cross, tokens = output.new_zeros(len(output), len(output)), torch.zeros_like(output), 0
+    dtype = objective.inputs(objective.learn[0]).dtype
+    rounded = attention.map(lambda part: part.to(dtype))
+    # The heavy penalty forgives bf16's rounding, but fp16 could overflow.
+    working = dtype if dtype == torch.bfloat16 else torch.float32
+    for batch in objective.learn:
+        pair = objective.head_outputs(rounded, batch)
+        heads, lacking = (
+            (one * objective.weights(batch)).flatten(0, 1).to(working) for one in pair
+        )
+        square += heads.T @ heads
+        cross += heads.T @ lacking
+        tokens += len(heads)
+    diagonal = square.diagonal()
+    penalty = max(_PRIOR_TOKENS_PER_INPUT * len(output) / tokens, 0.1)
+    diagonal += penalty * diagonal + 1e-4 * diagonal.mean() + 1e-30
+    # A failed factorisation gives a poor result, which the held-out check then drops.
+    change = torch.cholesky_solve(cross, torch.linalg.cholesky_ex(square).L)
+    return attention.updated({"o": (output + change).view(attention["o"].shape)})

@@ -1,0 +1,75 @@
+"""The uptraining stage: prepares the text, runs the trainer and returns its best state."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gqa_convert import progress
+from gqa_convert.architectures.model import Model
+from gqa_convert.checkpoint.header import read_header
+from gqa_convert.checkpoint.tensors import Checkpoint, held
+from gqa_convert.checkpoint.work import TRAINING, WorkFolder
+from gqa_convert.checkpoint.writer import write_file
+from gqa_convert.data.mixture import MixtureDataset
+from gqa_convert.evaluation.suite import build_suite
+from gqa_convert.plan import DistillPlan
+from gqa_convert.results import TrainingSummary
+from gqa_convert.runtime.hardware import release_memory
+from gqa_convert.training.checkpoints import best_file
+from gqa_convert.training.distributed import train_on_all_ranks
+from gqa_convert.training.job import TEXT, TrainJob
+
+_SAMPLED_SHARE = 0.1
+_MOST_SAMPLED = 10**6
+
+
+def distill(
+    student: Model, plan: DistillPlan, learned: int, work: WorkFolder
+) -> tuple[Checkpoint, TrainingSummary]:
+    """`learned` counts the tokens that the student has already learned from."""
+    folder, check, out = work.path(TRAINING), plan.validation, work.destination.out
+    text, repeats = _training_text(plan, learned, folder / TEXT)
+    if repeats > 1:
+        progress.note(f"The text is shorter than the run, so it is used {repeats:.1f} times.")
+    job = TrainJob(
+        config=plan.config,
+        student=student,
+        teacher=plan.teacher.fetched() if plan.teacher else None,
+        dataset=MixtureDataset(text, check.text.tokenizer.sampler, plan.mixture),
+        suite=build_suite(check.text, check.lengths, check.lengths.held_out, check.seed),
+        folder=folder,
+        logs=out.with_name(f"{out.name}.logs"),
+    )
+    state, steps = train_on_all_ranks(job)
+    release_memory()
+    best = read_header(best_file(folder, state.best_step)) if state.best_step else {}
+    summary = TrainingSummary(
+        tokens=state.tokens,
+        steps=steps,
+        best_step=state.best_step,
+        measure="KL" if plan.teacher else "loss",
+        held_out_before=state.first.score,
+        held_out_after=state.best_score,
+        data_repeats=repeats,
+        stopped_early=state.stopped,
+    )
+    return Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best}), summary
+
+
+def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[Tensor, float]:
+    """The tokens to train on, saved for a resumed run, and how often each is used."""
+    wanted, check = plan.mixture.text_tokens, plan.validation
+    extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED) if plan.teacher_text else 0
+    if not path.exists():
+        # A model has learned its calibration text by heart, so that would teach it little.
+        own = check.text.unseen_tokens(wanted - extra, learned, check.lengths.held_out)
+        sampled = own.new_empty(0)
+        if plan.teacher_text and extra:
+            sampled = plan.teacher_text.unseen_tokens(extra, learned, 0)
+        write_file(path, {"own": held(own), "sampled": held(sampled)})
+    texts = load_file(path)
+    repeats = (wanted - extra) / len(texts["own"])
+    own = texts["own"].repeat(int(repeats) + 1)[: wanted - extra]
+    return torch.cat([own, texts["sampled"]]), repeats

@@ -1,0 +1,77 @@
+"""`TrainJob`: all that a process needs to take part in a training run, and accelerate's set-up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import parse_flag_from_env
+
+from gqa_convert.architectures.model import Model
+from gqa_convert.data.mixture import MixtureDataset
+from gqa_convert.errors import RefusedError
+from gqa_convert.evaluation.suite import EvalSuite
+from gqa_convert.library_internals import reset_accelerate
+from gqa_convert.training.models import ActivationBudget
+
+TEXT = "text.safetensors"
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "no"}
+# The teacher shares the student's weights, and the first process saves them, so none may be split.
+_SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    distills: bool  # or else the loss is on the next token
+    train: str
+    learning_rate: float | None
+    batch_tokens: int | None
+    tracker: str | None
+    device: torch.device
+    weight_share: float  # of the job's memory, for spreading it over GPUs
+    activations: ActivationBudget
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    config: TrainingConfig
+    student: Model
+    teacher: Model | None
+    dataset: MixtureDataset
+    suite: EvalSuite  # held out, for choosing the best state
+    folder: Path  # checkpoints and the log
+    logs: Path  # for a tracker
+
+
+def launched() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def check_launcher(tracker: str | None) -> None:
+    for variable, name in _SHARDING.items():
+        if parse_flag_from_env(f"ACCELERATE_USE_{variable}"):
+            raise RefusedError(
+                f"accelerate is configured for {name}, and uptraining needs whole weights.",
+                "Launch with --multi_gpu, or with no launcher to spread one model over the GPUs.",
+            )
+    if tracker and tracker not in (known := list(map(str, get_available_trackers()))):
+        raise RefusedError(
+            f"The tracker {tracker} is not installed.",
+            f"Install it{', or use ' + ' or '.join(known) if known else ''}.",
+        )
+
+
+def make_accelerator(job: TrainJob, dtype: torch.dtype) -> Accelerator:
+    # accelerate keeps one device and precision, and an earlier run may have set another.
+    reset_accelerate(keep_process_group=launched())
+    accelerator = Accelerator(
+        cpu=job.config.device.type == "cpu",
+        mixed_precision=_PRECISIONS[dtype],
+        device_placement=False,
+        log_with=job.config.tracker,
+        project_dir=job.logs if job.config.tracker else None,
+    )
+    # A launcher's value overrides the argument. It would shrink gradients before their clipping.
+    accelerator.gradient_accumulation_steps = 1
+    return accelerator

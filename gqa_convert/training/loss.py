@@ -1,0 +1,86 @@
+"""The loss of a student, against its teacher or the next token."""
+
+import torch
+from torch import Tensor, nn
+
+from gqa_convert.evaluation.scores import chunk_rows
+from gqa_convert.runtime.activations import Batch
+from gqa_convert.runtime.lazy_model import OUTER, LazyModel
+from gqa_convert.training.models import StudentTeacher
+
+
+class TrainingLoss(nn.Module):
+    """The loss of one batch. It never holds more than one chunk of logits."""
+
+    def __init__(self, models: StudentTeacher, distill: bool, recompute_above: int) -> None:
+        super().__init__()
+        self.module = models.student.module
+        self._student = models.student
+        self._teacher = models.teacher if distill else None
+        self._recompute_above = recompute_above
+        self._outer = list(
+            {one: None for _, one in models.student.weights(OUTER) if one.requires_grad}
+        )
+
+    def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+        """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
+        with torch.no_grad():
+            wanted = (
+                _predicting(self._teacher, batch, False)
+                if self._teacher
+                else batch.tokens[:, 1:].flatten()
+            )
+        hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
+        total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
+        inner: list[Tensor] = []
+        outer: dict[Tensor, Tensor] = {}
+        for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
+            loss, (first, *rest) = self._chunk(part.requires_grad_(), target)
+            inner.append(first)
+            for weight, gradient in zip(self._outer, rest, strict=True):
+                if gradient is not None:
+                    outer[weight] = outer[weight].add_(gradient) if weight in outer else gradient
+            total += loss
+        # One backward pass through this applies every chunk's gradient, as data parallelism needs.
+        pairs = [(hidden, torch.cat(inner)), *outer.items()]
+        terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
+        return torch.stack(terms).sum() * scale, total
+
+    def _chunk(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        logits = self._student.logits(hidden)
+        # Taken now, or autograd would go through a zeroed copy once the logits are overwritten.
+        edge = torch.autograd.graph.get_gradient_edge(logits)
+        loss, grad_logits = self._loss(logits, target)
+        return loss, torch.autograd.grad(
+            [edge], [hidden, *self._outer], [grad_logits.to(logits.dtype)], allow_unused=True
+        )
+
+    @torch.no_grad()
+    def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss and its gradient, which autograd would take twice the passes to find."""
+        if self._teacher is None:
+            ours, wanted = _log_probabilities(logits), target.to(logits.device)[:, None]
+            loss = -ours.gather(1, wanted).sum()
+            return loss, ours.exp_().scatter_add_(1, wanted, -torch.ones_like(ours[:, :1]))
+        teacher_output = self._teacher.logits(target)
+        # Embedding tables are often padded to different sizes.
+        width = min(logits.shape[1], teacher_output.shape[1])
+        ours, theirs = (
+            _log_probabilities(logits[:, :width]),
+            _log_probabilities(teacher_output[:, :width]),
+        )
+        probabilities = theirs.exp()
+        loss = theirs.sub_(ours).mul_(probabilities).sum()
+        grad_logits = ours.exp_().sub_(probabilities)
+        padding = logits.shape[1] - width
+        return loss, nn.functional.pad(grad_logits, (0, padding)) if padding else grad_logits
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    """In place where it can be: fresh memory of this size costs more than the arithmetic."""
+    wide = logits.detach().float().contiguous()
+    return torch.log_softmax(wide, -1, out=wide)
+
+
+def _predicting(network: LazyModel, batch: Batch, recompute: bool) -> Tensor:
+    return network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1].flatten(0, 1)

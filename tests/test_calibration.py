@@ -1,0 +1,94 @@
+"""Sampled text, and the mixture of windows that `fit` and `uptrain` learn from."""
+
+import pytest
+import torch
+from tiny import save_tiny
+
+from gqa_convert import RefusedError
+from gqa_convert.architectures.model import open_model
+from gqa_convert.checkpoint.source import open_source
+from gqa_convert.data import sampling
+from gqa_convert.data.mixture import MixtureDataset, MixturePlan
+from gqa_convert.data.tokenizer import Tokenizer, TokenSampler
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("chat") / "model", "llama", chat=True)
+
+
+@pytest.fixture(scope="module")
+def tokens(chatty):
+    return Tokenizer(open_source(chatty))
+
+
+def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_path):
+    def samples(seed):
+        return sampling.ModelSamples(
+            open_model(open_source(chatty)), tokens, seed, torch.device("cpu")
+        )
+
+    body = samples(0).take("body", 1280)
+    assert len({tuple(row[:12].tolist()) for row in body.view(10, -1)}) == 10
+    assert tokens.decode(body.view(10, -1)[1]).startswith("[u]")
+    assert not torch.equal(body, samples(1).take("body", 1280))
+    assert not torch.equal(body, samples(0).take("head", 1280))
+    with monkeypatch.context() as patch:
+        patch.setenv("GQA_CONVERT_CACHE", str(tmp_path))
+        assert torch.equal(samples(0).take("body", 256), body[:256])
+    monkeypatch.setattr("gqa_convert.runtime.hardware.free_memory", lambda *_: 0)
+    assert torch.equal(samples(0).take("body", 1280), body)
+    with pytest.raises(RefusedError, match="--data"):
+        samples(2).take("body", 128)
+
+
+@pytest.mark.parametrize("rotary_dims", [0, 8])
+def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens):
+    plan = MixturePlan(40_000, 256, 4096, 4096, 0, bool(rotary_dims))
+    assert ("F" in plan.cycle) == bool(rotary_dims)
+    text = torch.arange(plan.text_tokens) % 200 + 2
+    batches = list(MixtureDataset(text, tokens.sampler, plan))
+    assert 40_000 - 256 < sum(batch.tokens.numel() for batch in batches) <= 40_000
+    assert {batch.tokens.shape[1] for batch in batches} >= {8, 256, 1024}
+    assert (
+        1024
+        < max(int(batch.positions.max()) for batch in batches if batch.positions is not None)
+        < 4096
+    )
+    row = batches[plan.cycle.index("R")].tokens[0]
+    assert any(torch.equal(row[:span], row[span : 2 * span]) for span in range(16, 128))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_calibration_shows_recall_at_every_distance(seed):
+    plan = MixturePlan(11_264, 512, 8192, 8192, seed, rotary=True)
+    ends = torch.arange(plan.text_tokens) % 100 == 0
+    text = torch.arange(2, 2 + len(ends)).masked_fill(ends, 1)
+    sampler = TokenSampler(torch.arange(2, 50_000), None)
+    mixture = MixtureDataset(text, sampler, plan)
+    distances = []
+    for batch in mixture:
+        if batch.positions is not None:
+            row, positions, seen = batch.tokens[0].tolist(), batch.positions[0].tolist(), {}
+            assert positions == sorted(set(positions)) and positions[-1] < 8192
+            for place, position in enumerate(positions):
+                if row[place] == 1:  # nothing is recalled across the end of a document
+                    seen.clear()
+                distances.append(position - seen.setdefault(tuple(row[place:][:4]), position))
+    assert torch.tensor(distances).float().histc(4, 1, 8192).min() >= 30
+
+
+@pytest.mark.parametrize("windows", range(2, 10))
+def test_the_smallest_budgets_still_show_copying_at_short_range(windows):
+    assert "R" in MixturePlan(windows * 512, 512, 8192, 8192, 0, rotary=True).cycle[:windows]
+
+
+@pytest.mark.parametrize("length", [16, 63, 64, 65, 100, 129])
+@pytest.mark.parametrize("reach", [8, 64, 65, 130])
+def test_windows_of_any_length_stay_within_reach(length, reach, tokens):
+    text = torch.arange(4000) % 200 + 2
+    plan = MixturePlan(21 * length, length, 200, reach, 0, rotary=True)
+    for batch in MixtureDataset(text, tokens.sampler, plan):
+        if batch.positions is not None:
+            assert batch.positions.shape == batch.tokens.shape
+            assert batch.positions.diff().min() >= 1 and batch.positions.max() < reach

@@ -1,0 +1,44 @@
+"""Each unpublished name that we use. A failure here means that a library has changed it."""
+
+import re
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from safetensors.torch import load_file
+from tiny import save_tiny
+from tiny_models import tiny_model
+
+from gqa_convert import library_internals
+from gqa_convert.library_internals import WeightLoader, reset_accelerate, storage_offset
+
+
+def test_torch_says_where_a_pickled_storage_lies(tmp_path):
+    values = torch.arange(7.0)
+    torch.save({"a": values}, path := tmp_path / "a.bin")
+    start = storage_offset(torch.load(path, map_location="meta", weights_only=True)["a"])
+    assert start is not None, "torch no longer sets _checkpoint_offset"
+    assert path.read_bytes()[start:].startswith(values.numpy().tobytes())
+
+
+def test_accelerate_forgets_an_earlier_precision():
+    for precision in ("bf16", "no"):
+        reset_accelerate(keep_process_group=False)
+        assert Accelerator(cpu=True, mixed_precision=precision).mixed_precision == precision
+
+
+def test_transformers_loader_stacks_experts_and_takes_them_apart_again(tmp_path):
+    saved = load_file(save_tiny(tmp_path, "mixtral") / "model.safetensors")
+    loader = WeightLoader(module := tiny_model("mixtral", seed=1))
+    names = loader.module_names(saved)
+    assert names.keys() == saved.keys(), "rename_source_key has changed"
+    assert len(set(names.values())) < len(names), "experts are no longer stacked"
+    loader.load(saved, "cpu", torch.float32)
+    torch.testing.assert_close(module.state_dict(), tiny_model("mixtral").state_dict())
+    torch.testing.assert_close(loader.as_saved(module.state_dict()), saved)
+
+
+def test_no_other_file_uses_a_private_name():
+    own = Path(library_internals.__file__)
+    private = re.compile(r"(?<!self)(?<!other)(?<=[\w)])\._[a-z]|core_model_loading|\.models\.auto")
+    assert [one for one in own.parent.rglob("*.py") if private.search(one.read_text())] == [own]

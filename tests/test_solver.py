@@ -1,0 +1,201 @@
+"""Properties of the maths, against a plain attention."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import oracle
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import tiny_model
+from torch.testing import assert_close
+
+from gqa_convert.architectures.families import FAMILIES
+from gqa_convert.architectures.spec import resolve
+from gqa_convert.architectures.translate import read_attention
+from gqa_convert.checkpoint.tensors import Checkpoint, held
+from gqa_convert.solver import pool
+from gqa_convert.solver.attention import KV_PARTS, Attention, AttentionSpec
+from gqa_convert.solver.fit import FitSteps, fit
+from gqa_convert.solver.grouping import best_groups
+from gqa_convert.solver.objective import held_out_error
+
+D, HEAD = 24, 4
+SPEC = partial(AttentionSpec, 0, 0, HEAD)  # `random_attention` fills in the numbers of heads
+specs = st.builds(SPEC, rotary_dims=st.sampled_from([0, 2, 4]), interleaved=st.booleans())
+shapes = st.sampled_from([(1, 2, 1), (2, 2, 1), (2, 3, 1), (2, 2, 2), (2, 4, 1), (2, 6, 1)])
+cases = given(spec=specs, shape=shapes, biased=st.booleans(), seed=st.integers(0, 999))
+
+
+def random_attention(spec, kv_heads, queries, biased):
+    counts = {"q": kv_heads * queries, "k": kv_heads, "v": kv_heads, "o": kv_heads * queries}
+    parts = {name: torch.randn(count, HEAD, D) / D**0.5 for name, count in counts.items()}
+    if biased:
+        parts |= {f"{name}_bias": torch.randn(counts[name], HEAD) for name in "qkv"}
+        parts["o_bias"] = torch.randn(D)
+    return Attention(parts, replace(spec, heads=counts["q"], kv_heads=kv_heads))
+
+
+def fewer(attention, kv_heads):
+    return replace(attention.spec, kv_heads=kv_heads)
+
+
+def equal_in_groups(spec, shape, biased):
+    groups, size, queries = shape
+    small = random_attention(spec, groups, size * queries, biased)
+    return small.updated(
+        {n: p.repeat_interleave(size, 0) for n, p in small.parts.items() if n in KV_PARTS},
+        fewer(small, groups * size),
+    )
+
+
+def disguised(attention):
+    """The same function, each head in its own basis and the heads in a random order."""
+    count, spec, parts = attention.kv_heads, attention.spec, dict(attention.parts)
+    values = torch.linalg.qr(torch.randn(count, HEAD, HEAD)).Q * (0.5 + torch.rand(count, 1, HEAD))
+    keys, rest = torch.zeros(count, HEAD, HEAD), HEAD - spec.rotary_dims
+    keys[:, HEAD - rest :, HEAD - rest :] = torch.linalg.qr(torch.randn(count, rest, rest)).Q * 1.5
+    re, im = (torch.arange(HEAD)[one] for one in spec.rotary_pairs())
+    scalars = torch.polar(0.5 + torch.rand(count, len(re)), 6 * torch.rand(count, len(re)))
+    keys[:, re, re] = keys[:, im, im] = scalars.real
+    keys[:, re, im], keys[:, im, re] = -scalars.imag, scalars.imag
+    for name, maps in {
+        "k": keys,
+        "v": values,
+        "q": keys.inverse().mT,
+        "o": values.inverse().mT,
+    }.items():
+        for part in {name, f"{name}_bias"} & parts.keys() - {"o_bias"}:
+            repeated = maps.repeat_interleave(len(parts[part]) // count, 0)
+            parts[part] = torch.einsum("hab,hb...->ha...", repeated, parts[part])
+    return Attention(parts, spec).reordered(torch.randperm(count))
+
+
+class OracleObjective:
+    learn, held_out = range(6), (6,)
+
+    def __init__(self, source):
+        self.source, self.x = source, torch.randn(7, 4, 12, D) + 0.5
+
+    def inputs(self, batch):
+        return self.x[batch]
+
+    def target(self, batch):
+        return oracle.attend(self.source, self.x[batch])
+
+    def weights(self, batch):
+        return torch.ones(4, 12, 1)
+
+    def run(self, attention, inputs, batch):
+        return oracle.attend(attention, inputs)
+
+    def head_outputs(self, attention, batch):
+        heads = oracle.heads(attention, self.x[batch]).transpose(1, 2).flatten(2)
+        return heads, self.target(batch) - oracle.attend(attention, self.x[batch])
+
+    @torch.enable_grad()
+    def vjp(self, attention, batch, cotangent):
+        keys = oracle.project(attention, "k", self.x[batch]).requires_grad_()
+        oracle.attend(attention, self.x[batch], keys).backward(cotangent)
+        return keys.grad, oracle.heads(attention, self.x[batch])
+
+
+@pytest.mark.parametrize("row", ["llama", "llama/biased", "phi", "phi3", "glm"])
+def test_the_oracle_is_transformers_attention(row):
+    model, x = tiny_model(row, num_key_value_heads=2), torch.randn(2, 9, 32)
+    checkpoint = Checkpoint(
+        model.config.to_dict(), {n: held(t) for n, t in model.state_dict().items()}
+    )
+    attention = read_attention(
+        checkpoint, resolve(FAMILIES[model.config.model_type], checkpoint), 1
+    )
+    turns = model.model.rotary_emb(x, torch.arange(9)[None])
+    expected = model.model.layers[1].self_attn(x, position_embeddings=turns, attention_mask=None)[0]
+    assert_close(oracle.attend(attention, x), expected)
+
+
+@cases
+def test_pooling_loses_nothing_on_equal_heads(spec, shape, biased, seed):
+    torch.manual_seed(seed)
+    source, x = equal_in_groups(spec, shape, biased), torch.randn(2, 7, D)
+    for method in (pool.mean, pool.first):
+        merged = method(source, fewer(source, shape[0]))
+        assert merged.kv_heads == shape[0]
+        assert_close(oracle.attend(merged, x), oracle.attend(source, x))
+
+
+@cases
+def test_keeping_every_head_changes_nothing(spec, shape, biased, seed):
+    torch.manual_seed(seed)
+    source = random_attention(spec, shape[1], shape[2], biased)
+    fitted = fit(
+        source, fewer(source, shape[1]), OracleObjective(source), FitSteps(), torch.Generator()
+    ).attention
+    for merged in (
+        pool.mean(source, fewer(source, shape[1])),
+        pool.first(source, fewer(source, shape[1])),
+        fitted,
+    ):
+        assert_close(dict(merged.parts), dict(source.parts), atol=0, rtol=0)
+
+
+@cases
+def test_fit_sees_through_disguises(spec, shape, biased, seed):
+    torch.manual_seed(seed)
+    source, x = disguised(equal_in_groups(spec, shape, biased)), torch.randn(2, 20, D)
+    merged = fit(
+        source, fewer(source, shape[0]), OracleObjective(source), FitSteps(), torch.Generator()
+    ).attention
+    assert merged.kv_heads == shape[0]
+    assert_close(oracle.attend(merged, x), oracle.attend(source, x), atol=2e-3, rtol=1e-3)
+
+
+@cases
+def test_no_kept_step_makes_held_out_error_worse(spec, shape, biased, seed):
+    torch.manual_seed(seed)
+    source = random_attention(spec, shape[0] * shape[1], shape[2], biased)
+    objective, errors = OracleObjective(source), []
+    for steps in (FitSteps(epochs=0, refit=False), FitSteps(refit=False), FitSteps()):
+        fitted = fit(
+            source, fewer(source, shape[0]), objective, steps, torch.Generator().manual_seed(0)
+        )
+        errors.append(held_out_error(objective, fitted.attention))
+    assert errors[2] <= errors[1] <= errors[0]
+
+
+def test_a_harmful_step_is_dropped_and_a_useful_one_kept(monkeypatch):
+    torch.manual_seed(0)
+    source = random_attention(SPEC(rotary_dims=2), 4, 1, True)
+    arguments = (
+        source,
+        fewer(source, 2),
+        OracleObjective(source),
+        FitSteps(epochs=8),
+        torch.Generator(),
+    )
+    assert "refinement" in fit(*arguments).errors
+    monkeypatch.setattr("gqa_convert.solver.refine._FREE_RATE", 50.0)
+    assert "refinement" not in fit(*arguments).errors
+
+
+def test_ordered_heads_stay_in_place():
+    torch.manual_seed(0)
+    source = disguised(equal_in_groups(SPEC(ordered=True), (3, 2, 1), False))
+    fitted = fit(source, fewer(source, 3), OracleObjective(source), FitSteps(), torch.Generator())
+    assert fitted.groups.tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+@given(seed=st.integers(0, 999))
+def test_pairs_are_matched_at_the_lowest_cost(seed):
+    table = torch.rand(6, 6, generator=torch.Generator().manual_seed(seed))
+    table = table + table.T
+
+    def cost(pairs):
+        return table[pairs[:, 0], pairs[:, 1]]
+
+    lowest = min(
+        cost(torch.tensor(order).view(3, 2)).sum() for order in itertools.permutations(range(6))
+    )
+    assert_close(cost(best_groups(cost, 6, 2)).sum(), lowest)
