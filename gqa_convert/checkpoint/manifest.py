@@ -84,7 +84,10 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        write_object(folder / MANIFEST, asdict(self, dict_factory=_strict_json))
+        write_object(folder / MANIFEST, self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=_strict_json)
 
 
 def begin_manifest(

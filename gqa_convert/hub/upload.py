@@ -8,9 +8,10 @@ from huggingface_hub.utils import validate_repo_id
 
 from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.companions import CARD, read_card
-from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
+from gqa_convert.checkpoint.manifest import MANIFEST
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.errors import RefusedError
+from gqa_convert.hub.claims import manifest_to_publish, require_usable, unmeasured
 from gqa_convert.hub.contents import files_to_push, model_files, stale_files
 from gqa_convert.hub.retry import LOG_IN, persisting
 from gqa_convert.plan import PushPlan
@@ -30,7 +31,7 @@ def check_before_work(plan: PushPlan, sources: list[str], raw: bool, finished: b
     """Everything about a push that can be known before the model exists."""
     _require_other_repo(plan.repo, sources)
     if raw and not plan.allow_poor:
-        raise _unmeasured()
+        raise unmeasured()
     folder = Path(plan.folder).expanduser() if finished else None
     repo = persisting(lambda: _examine(HfApi(), plan, folder, in_passing=True))
     return Publication(
@@ -41,13 +42,11 @@ def check_before_work(plan: PushPlan, sources: list[str], raw: bool, finished: b
 def push(plan: PushPlan, in_passing: bool = False) -> Publication:
     """`in_passing`: as the end of a job, whose --overwrite may have been meant only for OUT."""
     source = open_source(Path(plan.folder))
-    manifest = manifest_of(source)
-    if manifest is None:
-        raise RefusedError(f"{plan.folder} has no {MANIFEST}.", "Give an output of gqa-convert.")
+    manifest = manifest_to_publish(source)
     open_model(source)
     _require_other_repo(plan.repo, manifest.hub_sources)
     if not plan.allow_poor:
-        _require_usable(manifest)
+        require_usable(manifest)
     files, api = files_to_push(source, manifest, plan.repo), HfApi()
 
     def attempt() -> Publication:
@@ -79,20 +78,6 @@ def _require_other_repo(repo: str, sources: list[str]) -> None:
         raise RefusedError(
             f"{repo} is the source, which is never changed.", "Push to another repo."
         )
-
-
-def _unmeasured() -> RefusedError:
-    return RefusedError(
-        "A model that was pooled but neither measured nor uptrained most likely talks nonsense.",
-        "Use --method fit, or add --allow-poor to push it all the same.",
-    )
-
-
-def _require_usable(manifest: Manifest) -> None:
-    if manifest.quality is None and manifest.only_pooled:
-        raise _unmeasured()
-    if manifest.quality is not None and manifest.quality.verdict == "collapsed":
-        raise RefusedError("This model has collapsed.", "Uptrain it, or add --allow-poor.")
 
 
 def _examine(api: HfApi, plan: PushPlan, folder: Path | None, in_passing: bool) -> _Repo:

@@ -4,7 +4,12 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-Verdict = Literal["close", "degraded", "collapsed"]
+from gqa_convert.results.quality import Gate as Gate
+from gqa_convert.results.quality import Needle as Needle
+from gqa_convert.results.quality import PositionKL as PositionKL
+from gqa_convert.results.quality import Quality as Quality
+from gqa_convert.results.quality import Verdict as Verdict
+from gqa_convert.results.quality import WorstWindow as WorstWindow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,70 +57,6 @@ class Inspection(Result):
     cache_dtype: str
     choices: list[Choice]
     notes: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorstWindow:
-    index: int
-    perplexity: float
-    kl: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Needle:
-    length: int
-    depth: float
-    found: bool
-    reference_found: bool | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PositionKL:
-    start: int
-    end: int
-    kl: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Quality:
-    """Figures that need a reference are None without one."""
-
-    text: str
-    sampled: bool
-    windows: int
-    seq_len: int
-    context: int
-    tokens_run: int
-    perplexity: float
-    perplexity_se: float | None
-    long_perplexity: float | None  # in one window of `context` tokens, if that is longer
-    copy_accuracy: float
-    needle_accuracy: float | None
-    needles: list[Needle]
-    worst_window: WorstWindow
-    reference_perplexity: float | None = None
-    reference_perplexity_se: float | None = None
-    reference_long_perplexity: float | None = None
-    reference_copy_accuracy: float | None = None
-    reference_needle_accuracy: float | None = None
-    perplexity_ratio: float | None = None  # the higher of the windows' and the long window's
-    kl: float | None = None
-    kl_se: float | None = None
-    kl_by_position: list[PositionKL] | None = None
-    top1_agreement: float | None = None
-    top1_agreement_se: float | None = None
-    reply_end_agreement: float | None = None
-    retrieval: float | None = None
-    probes_left_out: list[str] | None = None
-    verdict: Verdict | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Gate:
-    name: str
-    limit: float
-    value: float | None
-    passed: bool
 
 
 @dataclass(frozen=True, kw_only=True)

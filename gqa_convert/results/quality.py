@@ -1,0 +1,71 @@
+"""The figures of one measurement, and the gates on them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["close", "degraded", "collapsed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstWindow:
+    index: int
+    perplexity: float
+    kl: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needle:
+    length: int
+    depth: float
+    found: bool
+    reference_found: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionKL:
+    start: int
+    end: int
+    kl: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """Figures that need a reference are None without one."""
+
+    text: str
+    sampled: bool
+    windows: int
+    seq_len: int
+    context: int
+    tokens_run: int
+    perplexity: float
+    perplexity_se: float | None
+    long_perplexity: float | None  # in one window of `context` tokens, if that is longer
+    copy_accuracy: float
+    needle_accuracy: float | None
+    needles: list[Needle]
+    worst_window: WorstWindow
+    reference_perplexity: float | None = None
+    reference_perplexity_se: float | None = None
+    reference_long_perplexity: float | None = None
+    reference_copy_accuracy: float | None = None
+    reference_needle_accuracy: float | None = None
+    perplexity_ratio: float | None = None  # the higher of the windows' and the long window's
+    kl: float | None = None
+    kl_se: float | None = None
+    kl_by_position: list[PositionKL] | None = None
+    top1_agreement: float | None = None
+    top1_agreement_se: float | None = None
+    reply_end_agreement: float | None = None
+    retrieval: float | None = None
+    probes_left_out: list[str] | None = None
+    verdict: Verdict | None = None
+    learned_share: float | None = None  # of the scored text; None if that cannot be known
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    name: str
+    limit: float
+    value: float | None
+    passed: bool
