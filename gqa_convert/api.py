@@ -68,7 +68,7 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
 
 @_command("inspect", Inspect)
 def inspect(options: Inspect) -> results.Inspection:
-    """List every valid number of KV heads and what it saves."""
+    """List every valid shape of KV heads and what it saves."""
     from gqa_convert.pipeline import inspection
 
     return inspection.inspect(options)
@@ -76,7 +76,7 @@ def inspect(options: Inspect) -> results.Inspection:
 
 @_command("convert", Convert)
 def convert(options: Convert) -> results.Output:
-    """Write a copy of MODEL with fewer KV heads."""
+    """Write a copy of MODEL with fewer KV heads and a smaller cache."""
     from gqa_convert.pipeline.runner import make_model
 
     return make_model(options)

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
+from gqa_convert.errors import RefusedError
 from gqa_convert.validation import Options, about, option
 
 Method = Literal["fit", "mean", "first", "random"]
@@ -122,8 +123,20 @@ class Convert(ModelJob, Merging):
     model: Location = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
-    kv_heads: int = field(metadata=about("KV heads of the output. Must divide the source's."))
+    cache_ratio: float | None = option(
+        None, "Choose the best shape whose cache is at most this share of the source's.", 1e-6, 1
+    )
+    kv_heads: int | None = option(None, "KV heads of the output. Must divide the source's.")
+    head_dim: int | None = option(None, "Width of each head. Default: the source's.", 2, 1024)
     uptrain_tokens: int = option(0, "Then uptrain on this many tokens.", 0, _MOST_TOKENS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        remedy = "Give --cache-ratio, or else --kv-heads with or without --head-dim."
+        if self.cache_ratio is None and self.kv_heads is None:
+            raise RefusedError("Neither --kv-heads nor --cache-ratio is given.", remedy)
+        if self.cache_ratio is not None and (self.kv_heads, self.head_dim) != (None, None):
+            raise RefusedError("--cache-ratio chooses --kv-heads and --head-dim itself.", remedy)
 
 
 @dataclass(frozen=True)

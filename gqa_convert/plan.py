@@ -97,6 +97,7 @@ class Plan:
     max_shard_size: int
     finished: bool = False  # OUT is already this job's output, which is only gated and pushed
     push: PushPlan | None = None
+    notes: Sequence[str] = ()  # on choices that were made for the user
 
     def calibration_tokens(self, target: ModelSpec) -> int:
         fit = self.merge

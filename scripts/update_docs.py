@@ -14,9 +14,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def families():
     rows = [" | ".join(vars(one).values()) for one in gqa_convert.list_families().families]
-    return "| Type | Output type | KV heads | llama.cpp |\n|---|---|---|---|\n" + "".join(
-        f"| {row} |\n" for row in rows
-    )
+    header = "| Type | Output type | KV heads | llama.cpp | Wider heads |\n"
+    header += "|---" * 5 + "|\n"
+    return header + "".join(f"| {row} |\n" for row in rows)
 
 
 def option(item):

@@ -1,13 +1,31 @@
 """What serving engines can do with each family, and the list of families."""
 
-from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
+from gqa_convert.architectures.families import ENGINES, FAMILIES, GROUPED_BIGCODE
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.multimodal import NESTED
-from gqa_convert.architectures.reexpress import REEXPRESSIONS
+from gqa_convert.architectures.reexpress import REEXPRESSIONS, WIDE_REEXPRESSIONS
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.results import Families, FamilyRow
 
 _TENSOR_PARALLEL = (1, 2, 3, 4, 8, 16)
+
+
+def _kernels(spec: ModelSpec) -> set[str]:
+    width, group = spec.head_dim, spec.heads // spec.kv_heads
+    takes = {
+        "FlashAttention": width % 8 == 0 and width <= 256,
+        "FlashInfer": width in (64, 128, 256, 512) and group in (1, 2, 3, 4, 8),
+        "llama.cpp's flash attention": width in (64, 80, 96, 128, 256),
+    }
+    return {name for name, taken in takes.items() if taken}
+
+
+def lost_support(wide: ModelSpec, plain: ModelSpec) -> list[str]:
+    """The engines and fast kernels that are known to run `plain` but not `wide`."""
+    # No engine is known to run grouped phi in its own code, so it has none to lose.
+    engines = () if plain.family.model_type == "phi" else ENGINES
+    lost = [name for name in engines if name not in (wide.family.wide_engines or ())]
+    return lost + sorted(_kernels(plain) - _kernels(wide))
 
 
 def tensor_parallel_sizes(spec: ModelSpec) -> list[int]:
@@ -24,6 +42,20 @@ def engine_notes(spec: ModelSpec, model: Model) -> list[str]:
     if source_type in REEXPRESSIONS:
         target = GROUPED_BIGCODE if spec.needs_custom_code else family.model_type
         notes.append(f"{source_type} has no KV-head setting, so the output is a {target} model.")
+    elif model.reexpression:
+        notes.append(
+            f"Not every engine reads a head_dim for {source_type}, so the output is rewritten "
+            f"exactly as a {family.model_type} model."
+        )
+    if spec.head_dim > model.spec.head_dim:
+        notes.append(
+            "Wider heads add arithmetic to attention. They save memory, but on a CPU they can "
+            "decode more slowly than the source: compare the two with `gqa-convert bench`."
+        )
+        if lost := lost_support(spec, model.spec):
+            notes.append(
+                f"Unlike the source, this shape is not known to run in {' or '.join(lost)}."
+            )
     if spec.needs_custom_code:
         return [*notes, "It loads only in transformers, and only with trust_remote_code=True."]
     beyond = (
@@ -41,18 +73,32 @@ def engine_notes(spec: ModelSpec, model: Model) -> list[str]:
     return [*notes, f"llama.cpp, for a {family.model_type} model: {family.llama_cpp}."]
 
 
+def _widening(model_type: str) -> str:
+    if model_type in WIDE_REEXPRESSIONS:
+        return f"as {WIDE_REEXPRESSIONS[model_type].becomes}"
+    return "no" if FAMILIES[model_type].wide_engines is None else "yes"
+
+
 def list_families() -> Families:
     limits = {"falcon": "any (old architecture: 1)", "gpt_bigcode": "1; any with --custom-code"}
     rows = [
         FamilyRow(
-            model_type=name, becomes=name, kv_heads=limits.get(name, "any"), llama_cpp=one.llama_cpp
+            model_type=name,
+            becomes=name,
+            kv_heads=limits.get(name, "any"),
+            llama_cpp=one.llama_cpp,
+            wider_heads=_widening(name),
         )
         for name, one in FAMILIES.items()
         if name != GROUPED_BIGCODE
     ]
     rows += [
         FamilyRow(
-            model_type=name, becomes=name, kv_heads="any (text model)", llama_cpp="not checked"
+            model_type=name,
+            becomes=name,
+            kv_heads="any (text model)",
+            llama_cpp="not checked",
+            wider_heads="as its text model",
         )
         for name in NESTED
     ]
@@ -62,6 +108,7 @@ def list_families() -> Families:
             becomes=one.becomes,
             kv_heads=limits.get(one.becomes, "any"),
             llama_cpp="as its output type",
+            wider_heads="as phi" if "phi" in one.becomes else "no",
         )
         for name, one in REEXPRESSIONS.items()
     ]

@@ -8,6 +8,7 @@ from gqa_convert.checkpoint.tensors import Config
 GROUPED_BIGCODE = "gpt_bigcode_gqa"
 
 _READS = "should load it"
+ENGINES = ("vLLM", "SGLang", "llama.cpp")
 _TIED = {"tie_word_embeddings": True}
 
 
@@ -52,15 +53,28 @@ def _bigcode(model_type: str, kv_key: str, llama_cpp: str) -> Family:
 
 
 _RECORDS = (
-    Family("llama", defaults=_sizes(4096, 32, 32, 2048), llama_cpp="runs it"),
-    Family("mistral", defaults=_sizes(4096, 32, 32, 131072, **_kv(8)), llama_cpp=_READS),
-    Family("mixtral", defaults=_kv(8)),
-    Family("granite", join="scaled"),
+    Family("llama", defaults=_sizes(4096, 32, 32, 2048), llama_cpp="runs it", wide_engines=ENGINES),
+    Family(
+        "mistral",
+        defaults=_sizes(4096, 32, 32, 131072, **_kv(8)),
+        llama_cpp=_READS,
+        wide_engines=ENGINES,
+    ),
+    Family("mixtral", defaults=_kv(8), wide_engines=ENGINES),
+    Family("granite", join="scaled", wide_engines=ENGINES),
     Family("starcoder2", defaults=_kv(2, **_TIED), llama_cpp=_READS),
     Family("qwen2", defaults=_sizes(4096, 32, 32, 32768, **_kv(32)), llama_cpp=_READS),
     Family("qwen2_moe", defaults=_kv(16)),
-    Family("qwen3", norm="shared", defaults=_kv(32, head_dim=128), llama_cpp=_READS),
-    Family("gemma", defaults=_kv(16, head_dim=256, **_TIED), llama_cpp=_READS),
+    Family(
+        "qwen3",
+        norm="shared",
+        defaults=_kv(32, head_dim=128),
+        llama_cpp=_READS,
+        wide_engines=ENGINES,
+    ),
+    Family(
+        "gemma", defaults=_kv(16, head_dim=256, **_TIED), llama_cpp=_READS, wide_engines=ENGINES
+    ),
     Family("gemma2", join="normed", defaults=_kv(4, head_dim=256, **_TIED)),
     Family(
         "gemma3_text",
@@ -75,6 +89,7 @@ _RECORDS = (
         join="parallel",
         varies=lambda config: {"norm": "shared" if config.get("qk_layernorm") else "none"},
         llama_cpp="writes the wrong number of KV heads",
+        wide_engines=(),
     ),
     Family("phi3", fused="qkv_proj", llama_cpp=_READS),
     Family("olmo", llama_cpp=_READS),
@@ -99,7 +114,13 @@ _RECORDS = (
         varies=lambda config: {"norm": "rows" if config.get("use_qk_norm") else "none"},
         llama_cpp=_READS,
     ),
-    Family("glm", rotary="interleaved", rotary_share=0.5, defaults=_kv(2, head_dim=128)),
+    Family(
+        "glm",
+        rotary="interleaved",
+        rotary_share=0.5,
+        defaults=_kv(2, head_dim=128),
+        wide_engines=(),
+    ),
     Family("nemotron", rotary_share=0.5, llama_cpp="assumes the relu2 activation"),
     Family(
         "falcon",

@@ -46,6 +46,8 @@ class Family:
     # Fields that depend on the config.
     varies: Callable[[Config], Mapping[str, Any]] = lambda _: {}
     llama_cpp: str = "not checked"
+    # The serving engines that read its `head_dim`. None where its heads cannot be widened.
+    wide_engines: tuple[str, ...] | None = None
 
 
 def size(config: Config, key: str, default: int | None = None) -> int:

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
 from gqa_convert.architectures.family import RESTORE_CONFIG, Family, size
 from gqa_convert.architectures.multimodal import text_model, with_text_model
-from gqa_convert.architectures.reexpress import REEXPRESSIONS
+from gqa_convert.architectures.reexpress import REEXPRESSIONS, WIDE_REEXPRESSIONS
+from gqa_convert.architectures.reexpress.rewrite import Reexpression
 from gqa_convert.architectures.spec import CUSTOM_MODULE, ModelSpec, resolve
 from gqa_convert.architectures.tensor_checks import require_agreement, require_unquantised
 from gqa_convert.checkpoint.companions import copy_companions, pin_tokenizer_class
@@ -29,6 +31,7 @@ class Model:
     source: Source
     checkpoint: Checkpoint  # text only, re-expressed, under the family's usual names
     spec: ModelSpec
+    reexpression: Reexpression | None  # how the source was rewritten as another class
 
     @property
     def source_type(self) -> str:
@@ -37,7 +40,36 @@ class Model:
     @property
     def as_saved(self) -> Checkpoint:
         """The text model in its own class: what a comparison with the source should run."""
-        return self.source.checkpoint if self.source_type in REEXPRESSIONS else self.checkpoint
+        if self.source_type in REEXPRESSIONS:
+            return self.source.checkpoint
+        return (open_model(self.source) if self.reexpression else self).checkpoint
+
+    @property
+    def obstacle_to_widening(self) -> str | None:
+        config, spec = self.checkpoint.config, self.spec
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+        name = spec.family.model_type
+        if kind in ("longrope", "su") or (name == "phi3" and kind not in (None, "default")):
+            return "its RoPE has a table of factors for its own width"
+        if name == "phi" and spec.family.norm != "none":
+            return "phi's q/k norms have a fixed width"
+        if name == "phi3" and spec.attention.rotary_dims < spec.head_dim:
+            return "engines need it as llama, which has no partial RoPE"
+        if name == "qwen2" and config.get("use_sliding_window"):
+            return "engines need it as llama, which has no sliding window"
+        if spec.family.wide_engines is None and self.source_type not in WIDE_REEXPRESSIONS:
+            return f"serving engines are not known to read a head_dim for {name}"
+        return None
+
+    @cached_property
+    def widenable(self) -> "Model":
+        """This model as the class that it has once its heads are widened."""
+        return open_model(self.source, wide=True)
+
+    def in_class_of(self, target: ModelSpec) -> "Model":
+        same = target.family.model_type == self.spec.family.model_type
+        return self if same else self.widenable
 
     @property
     def vocabulary(self) -> int:
@@ -57,10 +89,10 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Other training processes are sent the source, as computed tensors cannot be pickled."""
-        return open_model, (self.source,)
+        return open_model, (self.source, bool(self.reexpression))
 
     def fetched(self) -> "Model":
-        return open_model(self.source.fetched())
+        return open_model(self.source.fetched(), bool(self.reexpression))
 
     def whole(self, text: Checkpoint) -> Checkpoint:
         """What is saved for `text`, a changed copy of this model's checkpoint."""
@@ -72,8 +104,8 @@ class Model:
     def save(self, text: Checkpoint, folder: Path, max_shard_size: int) -> None:
         write_checkpoint(self.whole(text), folder, max_shard_size)
         copy_companions(self.source.with_companions(), self.source.store.names, folder)
-        if self.source_type in REEXPRESSIONS:
-            pin_tokenizer_class(folder, REEXPRESSIONS[self.source_type].tokenizer_class)
+        if self.reexpression:
+            pin_tokenizer_class(folder, self.reexpression.tokenizer_class)
         if text.config["model_type"] == GROUPED_BIGCODE:
             code = Path(__file__).with_name(f"{CUSTOM_MODULE}.py")
             with atomically(folder / code.name) as scratch:
@@ -85,14 +117,15 @@ def model_at(location: str | Path, revision: str | None = None) -> Model:
     return open_model(open_source(location, revision))
 
 
-def open_model(source: Source) -> Model:
+def open_model(source: Source, wide: bool = False) -> Model:
     checkpoint = text_model(source.checkpoint)
     model_type = checkpoint.config.get("model_type")
     if not isinstance(model_type, str):
         raise RefusedError("config.json names no model_type.", RESTORE_CONFIG)
     require_unquantised(checkpoint.tensors)
-    if model_type in REEXPRESSIONS:
-        checkpoint = REEXPRESSIONS[model_type].apply(checkpoint)
+    rewrites = REEXPRESSIONS | (WIDE_REEXPRESSIONS if wide else {})
+    if reexpression := rewrites.get(model_type):
+        checkpoint = reexpression.apply(checkpoint)
     family = FAMILIES.get(checkpoint.config["model_type"])
     if family is None:
         from gqa_convert.architectures.unlisted import examine
@@ -108,7 +141,7 @@ def open_model(source: Source) -> Model:
     spec = resolve(family, checkpoint)
     if checkpoint.tensors:
         require_agreement(checkpoint, spec)
-    return Model(source, checkpoint, spec)
+    return Model(source, checkpoint, spec, reexpression)
 
 
 def _require_stock_class(source: Source) -> None:

@@ -72,8 +72,16 @@ class ModelSpec:
                     slots[f"{part}_layernorm.norms.{head}.weight"] = TensorSlot((d,), gain, head)
         return slots
 
-    def with_shape(self, kv_heads: int) -> "ModelSpec":
-        return replace(self, attention=replace(self.attention, kv_heads=kv_heads))
+    @property
+    def shape(self) -> str:
+        return f"{self.kv_heads} KV head{'s' * (self.kv_heads > 1)} of {self.head_dim}"
+
+    def with_shape(self, kv_heads: int, head_dim: int | None = None) -> "ModelSpec":
+        attention = replace(self.attention, kv_heads=kv_heads)
+        if head_dim and head_dim != self.head_dim:
+            rotary_dims = int(head_dim * self.family.rotary_share)
+            attention = replace(attention, head_dim=head_dim, rotary_dims=rotary_dims)
+        return replace(self, attention=attention)
 
     @property
     def attention_parameters(self) -> int:
@@ -91,7 +99,11 @@ class ModelSpec:
         return not switch or self.kv_heads in (1, self.heads) or self.needs_custom_code
 
     def configured(self, config: Config) -> Config:
-        """`config`, saying that the model has this spec's KV heads."""
+        """`config`, saying that the model has this spec's KV heads and their width."""
+        if self.head_dim != size(
+            {**self.family.defaults, **config}, "head_dim", self.hidden // self.heads
+        ):
+            config = config | {"head_dim": self.head_dim}
         if self.needs_custom_code:
             return config | {
                 "model_type": GROUPED_BIGCODE,
@@ -141,7 +153,7 @@ def resolve(record: Family, checkpoint: Checkpoint) -> ModelSpec:
     first = f"{family.blocks}.0.{family.attention}."
     projections = ("q_proj", "k_proj", "v_proj", family.fused or "", family.output)
     return ModelSpec(
-        family=family,
+        family=replace(family, rotary_share=share),
         layers=size(config, "num_hidden_layers"),
         hidden=hidden,
         positions=size(config, "max_position_embeddings", 2048),

@@ -51,6 +51,8 @@ class Manifest:
     licence: dict[str, str]
     source_kv_heads: int
     kv_heads: int
+    source_head_dim: int | None = None  # a manifest without widths is of a plain shape
+    head_dim: int | None = None
     cache_bytes_per_token: int
     steps: list[Step]
     inherited_data: list[str]  # identities of the corpora that the source had learned from
@@ -62,6 +64,11 @@ class Manifest:
     @property
     def learned(self) -> bool:
         return any(step.tokens_learned for step in self.steps)
+
+    @property
+    def source_cache_bytes_per_token(self) -> int:
+        before = self.source_kv_heads * (self.source_head_dim or 1)
+        return self.cache_bytes_per_token * before // (self.kv_heads * (self.head_dim or 1))
 
     @property
     def only_pooled(self) -> bool:
@@ -90,21 +97,17 @@ class Manifest:
         return asdict(self, dict_factory=_strict_json)
 
 
-def begin_manifest(
-    source: "Source", source_kv_heads: int, kv_heads: int, cache_bytes_per_token: int
-) -> Manifest:
+def begin_manifest(source: "Source", **shapes: Any) -> Manifest:
     """The manifest of something made from `source`, before its first step."""
     earlier = manifest_of(source)
     return Manifest(
         source=origin_of(source),
         licence=earlier.licence if earlier else licence_of(source.store),
-        source_kv_heads=source_kv_heads,
-        kv_heads=kv_heads,
-        cache_bytes_per_token=cache_bytes_per_token,
         steps=[],
         inherited_data=sorted(earlier.learned_from) if earlier else [],
         earlier_sources=earlier.hub_sources if earlier else [],
         head_groups=[],
+        **shapes,
     )
 
 

@@ -30,7 +30,7 @@ def time_model(
     cached = max(context * batch for context, batch in cases)
     module = whole(network, beside=cached * spec.cache_bytes_per_token(network.dtype.itemsize))
     timings = []
-    with progress.task(f"Timing {spec.kv_heads} KV heads", len(cases)) as advance:
+    with progress.task(f"Timing {spec.shape}", len(cases)) as advance:
         for context, batch in cases:
             timings.append(_time_case(model, module, context, batch, device))
             advance()
@@ -79,6 +79,7 @@ def _time_case(model: Model, module: Any, context: int, batch: int, device: torc
     return Timing(
         model=model.source.name,
         kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
         context=context,
         batch=batch,
         prefill_tokens_per_second=prompt.numel() / prefill,

@@ -50,6 +50,13 @@ def _notes(ours: list[Timing], theirs: list[Timing]) -> list[str]:
         for one in theirs or ours
         if one.cache_bytes < one.weight_bytes
     ]
+    notes += [
+        f"At {one.context:,} tokens and batch {one.batch}, it decodes more slowly than the "
+        f"reference here: its wider heads do {one.head_dim / other.head_dim:g} times the "
+        "arithmetic in attention."
+        for one, other in zip(ours, theirs, strict=False)
+        if one.head_dim > other.head_dim and (one.speedup or 1) < 1
+    ]
     if any(one.copies_kv for one in ours):
         notes.append(
             "This attention path copies K and V for each query head, which wastes the gain in "

@@ -38,6 +38,12 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
         values[key] = local(
             values[key], key == "model" and bool(HUB_ID.fullmatch(str(values[key])))
         )
+    if (
+        values.get("kv_heads") is None
+        and values.get("cache_ratio") is None
+        and values.keys() <= {one.name for one in fields(Convert)}
+    ):
+        raise RefusedError(f"{path} lacks the key kv_heads or cache_ratio.", "Add one of them.")
     if "model" in flags:
         values.pop("revision", None)
     return options_from(Convert, values | flags, path)

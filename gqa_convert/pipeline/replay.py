@@ -27,19 +27,19 @@ def run(options: Run) -> Output:
         for key, value in vars(options).items()
         if value and key not in ("recipe", "report")
     }
-    jobs = _steps(path, flags) if path.suffix.lower() == ".json" else [read_recipe(path, flags)]
+    manifest = read_manifest(path) if path.suffix.lower() == ".json" else None
+    jobs = _steps(manifest, path, flags) if manifest else [read_recipe(path, flags)]
     if options.report:
         for job in jobs:
             check_report(options.report, job)
     for job in jobs[:1] if options.dry_run else jobs:
         role: Role = "recipe" if job is jobs[-1] else "step"
-        result = reporting(partial(make_model, role=role), job)
+        result = reporting(partial(make_model, role=role, replayed=manifest), job)
     return result
 
 
-def _steps(path: Path, flags: dict[str, Any]) -> list[Convert | Uptrain]:
+def _steps(manifest: Manifest, path: Path, flags: dict[str, Any]) -> list[Convert | Uptrain]:
     """Each step but the last is kept as OUT.step1 and so on."""
-    manifest = read_manifest(path)
     if "out" not in flags:
         raise RefusedError("A manifest holds no paths.", "Add --out.")
     jobs: list[Convert | Uptrain] = []

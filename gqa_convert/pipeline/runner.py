@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gqa_convert import progress
 from gqa_convert.architectures.engines import engine_notes
-from gqa_convert.checkpoint.manifest import MANIFEST, read_manifest
+from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from gqa_convert.checkpoint.work import MODEL, locked_work
 from gqa_convert.errors import GqaError
 from gqa_convert.evaluation.gates import apply_gates, enforce
@@ -15,16 +15,16 @@ from gqa_convert.pipeline.advice import advice
 from gqa_convert.pipeline.steps import measured, resume, run_stages
 from gqa_convert.plan import Plan, PushPlan
 from gqa_convert.planning.planner import Role, plan_convert, plan_uptrain
-from gqa_convert.planning.resources import require_space
+from gqa_convert.planning.resources import added_parameters, require_space
 from gqa_convert.results import Output
 
 
 def make_model(
-    options: Convert | Uptrain, role: Role = "command", recorded_tokens: int = 0
+    options: Convert | Uptrain, role: Role = "command", replayed: Manifest | None = None
 ) -> Output:
     start = time.monotonic()
     if isinstance(options, Convert):
-        plan = plan_convert(options, role, recorded_tokens)
+        plan = plan_convert(options, role, replayed)
     else:
         plan = plan_uptrain(options, role)
     result = _preflight(plan, options)
@@ -80,13 +80,16 @@ def _preflight(plan: Plan, options: Convert | Uptrain) -> Output:
         heads=target.heads,
         source_kv_heads=source.kv_heads,
         kv_heads=target.kv_heads,
+        source_head_dim=source.head_dim,
+        head_dim=target.head_dim,
+        parameters_added=added_parameters(source, target),
         source_cache_bytes_per_token=source.cache_bytes_per_token(size),
         cache_bytes_per_token=target.cache_bytes_per_token(size),
         calibration_tokens=plan.calibration_tokens(target) or None,
         plan=plan.summary,
         needs=plan.needs,
         dry_run=options.dry_run,
-        notes=engine_notes(target, model),
+        notes=[*plan.notes, *engine_notes(target, model)],
         gates=[],
         publication=publication,
     )

@@ -85,8 +85,14 @@ def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder)
 
 
 def _new_manifest(model: Model, target: ModelSpec) -> Manifest:
-    cache = target.cache_bytes_per_token(model.checkpoint.itemsize)
-    return begin_manifest(model.source, model.spec.kv_heads, target.kv_heads, cache)
+    return begin_manifest(
+        model.source,
+        source_kv_heads=model.spec.kv_heads,
+        kv_heads=target.kv_heads,
+        source_head_dim=model.spec.head_dim,
+        head_dim=target.head_dim,
+        cache_bytes_per_token=target.cache_bytes_per_token(model.checkpoint.itemsize),
+    )
 
 
 def measured(plan: Plan, outputs: Mapping[Path, Manifest], work: WorkFolder) -> list[Manifest]:

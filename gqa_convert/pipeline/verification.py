@@ -48,6 +48,7 @@ def verify(options: Verify) -> Verification:
         model=model.source.name,
         ok=not failed,
         kv_heads=model.spec.kv_heads,
+        head_dim=model.spec.head_dim,
         checks=checks,
         **divergence,
     )
@@ -91,7 +92,7 @@ def _stock_checks(
     broken = [name for name, one in loaded.named_parameters() if not is_finite(one)]
     output = loaded(tokens.to(loaded.device), use_cache=True)
     cache = next(value for value in output.values() if hasattr(value, "layers"))
-    heads = sorted({layer.keys.shape[1] for layer in cache.layers})
+    heads = sorted({tuple(layer.keys.shape[1::2]) for layer in cache.layers})
     return [
         Check(name="loads", passed=True, detail=f"as {type(loaded).__name__}"),
         none_of("no missing tensor", info["missing_keys"]),
@@ -100,8 +101,8 @@ def _stock_checks(
         Check(name="finite logits", passed=bool(output.logits.isfinite().all()), detail=""),
         Check(
             name="cache heads",
-            passed=heads == [model.spec.kv_heads],
-            detail=f"the cache holds {', '.join(map(str, heads))}",
+            passed=heads == [(model.spec.kv_heads, model.spec.head_dim)],
+            detail=f"the cache holds {', '.join(f'{n} of {width}' for n, width in heads)}",
         ),
     ]
 

@@ -10,7 +10,7 @@ from gqa_convert.architectures.model import Model, model_at, open_model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.destination import Destination
 from gqa_convert.checkpoint.documents import read_object
-from gqa_convert.checkpoint.manifest import SWEEP_SUMMARY, manifest_of
+from gqa_convert.checkpoint.manifest import SWEEP_SUMMARY, Manifest, manifest_of
 from gqa_convert.checkpoint.work import MODEL, WorkFolder
 from gqa_convert.data.files import DataFiles, find_data
 from gqa_convert.errors import RefusedError
@@ -25,24 +25,41 @@ from gqa_convert.results import Needs
 Role = Literal["command", "recipe", "step"]
 
 
-def plan_convert(options: Convert, role: Role = "command", recorded_tokens: int = 0) -> Plan:
-    """`recorded_tokens` is the calibration budget of a manifest that is replayed."""
+def plan_convert(
+    options: Convert, role: Role = "command", replayed: Manifest | None = None
+) -> Plan:
+    """A replay keeps the shape and the calibration budget that its manifest resolved."""
     data = [find_data(one) for one in options.data]
-    model = model_at(options.model, options.revision)
-    target = shapes.target_spec(model, options.kv_heads, options.custom_code)
+    model, notes, tokens = model_at(options.model, options.revision), [], 0
+    kv_heads, head_dim = options.kv_heads, options.head_dim
+    if replayed:
+        kv_heads, head_dim = (
+            replayed.kv_heads,
+            replayed.head_dim if options.cache_ratio else head_dim,
+        )
+        tokens = replayed.steps[0].tokens_learned - options.uptrain_tokens
+    if kv_heads is None:
+        ratio = options.cache_ratio or 1
+        target, why = shapes.best_shape(model, ratio, options.method, options.custom_code)
+        notes.append(why)
+    else:
+        target = shapes.target_spec(model, kv_heads, head_dim, options.method, options.custom_code)
+    model = model.in_class_of(target)
     plan = _claimed(_empty_plan("convert", options, [model], [target], data), options, role)
     learns = (options.method == "fit" and target != model.spec) or options.uptrain_tokens > 0
     measures = learns or options.method == "fit" or bool(options.gates)
-    plan = _with_merge(plan, options, measures, recorded_tokens)
+    plan = _with_merge(plan, options, measures, max(tokens, 0))
     if plan.check and options.uptrain_tokens:
         plan = _with_distill(plan, options, options.uptrain_tokens, model, plan.check)
-    return replace(plan, rejects_collapse=learns and role != "step")
+    return replace(plan, rejects_collapse=learns and role != "step", notes=notes)
 
 
 def plan_uptrain(options: Uptrain, role: Role = "command") -> Plan:
     data = [find_data(one) for one in options.data]
     model = model_at(options.model, options.revision)
     teacher = _teacher(options, model)
+    # In the student's class, the teacher can share its frozen weights.
+    teacher = teacher.in_class_of(model.spec) if teacher else None
     models = [model, teacher] if teacher else [model]
     plan = _claimed(_empty_plan("uptrain", options, models, [model.spec], data), options, role)
     # The user's text goes through the student's chat template, which a teacher need not have.
@@ -55,10 +72,13 @@ def plan_sweep(options: Sweep) -> Plan:
     data = [find_data(one) for one in options.data]
     model = model_at(options.model, options.revision)
     counts = sorted(set(options.kv_heads), reverse=True)
-    targets = [shapes.target_spec(model, count, options.custom_code) for count in counts]
-    targets = targets or shapes.sweep_shapes(model, options.custom_code)
+    targets = shapes.sweep_shapes(model, counts, options.method, options.custom_code)
+    targets = [one for one in targets if one.head_dim == model.spec.head_dim]
     plan = _empty_plan("sweep", options, [model], targets, data)
-    out, counts = plan.destination.out, [one.kv_heads for one in targets]
+    out, counts = (
+        plan.destination.out,
+        [one.kv_heads for one in targets if one.head_dim == model.spec.head_dim],
+    )
     if (
         plan.destination.work.exists()
         and any(as_convert(plan, one).fingerprint.made(out / MODEL) for one in targets)
@@ -73,8 +93,11 @@ def plan_sweep(options: Sweep) -> Plan:
 def as_convert(sweep: Plan, target: ModelSpec) -> Plan:
     """The `convert` that makes one of a sweep's models, which that model's manifest records."""
     settings = sweep.fingerprint.settings | {"kv_heads": target.kv_heads}
+    if target.head_dim != sweep.model.spec.head_dim:
+        settings["head_dim"] = target.head_dim
     fingerprint = replace(sweep.fingerprint, command="convert", settings=settings)
-    return replace(sweep, targets=[target], fingerprint=fingerprint)
+    model = sweep.model.in_class_of(target)
+    return replace(sweep, model=model, targets=[target], fingerprint=fingerprint)
 
 
 def _empty_plan(

@@ -74,5 +74,5 @@ def count(number: float) -> str:
 
 
 def _prefixed(number: float, units: Sequence[str]) -> str:
-    power = max(n for n in range(len(units)) if n == 0 or number >= 1000**n)
+    power = max(n for n in range(len(units)) if n == 0 or abs(number) >= 1000**n)
     return f"{number / 1000**power:,.{1 if power else 0}f}{units[power]}"

@@ -37,8 +37,27 @@ def _inspection(result: results.Inspection) -> list[Block]:
         f"Cache in {result.cache_dtype} at {result.context:,} tokens, batch {result.batch}:",
         table,
         *["* Needs --custom-code."] * any(one.needs_custom_code for one in result.choices),
+        *_wide_choices(result.wide_choices),
         *result.notes,
     ]
+
+
+def _wide_choices(choices: list[results.WideChoice]) -> list[Block]:
+    rows = [
+        {
+            "Heads x width": f"{one.kv_heads} x {one.head_dim}",
+            "Drawback": one.drawback or "",
+            "Cache": scaled(one.cache_bytes),
+            "Added weights": scaled(one.weight_bytes_added),
+            "Break-even tokens": f"{one.break_even_tokens:,}",
+        }
+        for one in choices
+    ]
+    title = (
+        "Fewer, wider heads lose less quality at the same cache, but have more weights. They save "
+        "memory where batch times context is above the break-even point:"
+    )
+    return [title, Table.of(rows, 2)] if rows else []
 
 
 def _needs(needs: results.Needs) -> str:
@@ -52,6 +71,8 @@ def _needs(needs: results.Needs) -> str:
 def _output(result: results.Output) -> list[Block]:
     how = f" by {result.method}" if result.method else ", uptrained"
     how += f" on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
+    if result.head_dim != result.source_head_dim:
+        how = f", widened from {result.source_head_dim} to {result.head_dim},{how.lstrip(',')}"
     blocks: list[Block] = [
         f"{result.model}: {result.source_kv_heads} to {result.kv_heads} KV heads{how}. "
         "Cache per token: "
@@ -123,7 +144,7 @@ def _verification(result: results.Verification) -> list[Block]:
 def _benchmark(result: results.Benchmark) -> list[Block]:
     rows = [
         {
-            "KV heads": str(one.kv_heads),
+            "KV heads": f"{one.kv_heads} x {one.head_dim}",
             "Context": f"{one.context:,}",
             "Batch": f"{one.batch:,}",
             "Prefill tok/s": f"{one.prefill_tokens_per_second:,.0f}",
@@ -201,9 +222,9 @@ def _publication(result: results.Publication) -> list[Block]:
 
 @describe.register
 def _families(result: results.Families) -> list[Block]:
-    rows = [[one.model_type, one.becomes, one.kv_heads, one.llama_cpp] for one in result.families]
+    rows = [list(vars(one).values()) for one in result.families]
     return [
-        Table(["Type", "Output type", "KV heads", "llama.cpp"], rows, 4),
+        Table(["Type", "Output type", "KV heads", "llama.cpp", "Wider heads"], rows, 5),
         (
             "Any other decoder with num_key_value_heads is converted if a tiny instance of it "
             "passes our checks."

@@ -41,6 +41,21 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WideChoice:
+    kv_heads: int
+    head_dim: int
+    cache_ratio: float
+    cache_bytes_per_token: int
+    cache_bytes: int
+    cache_bytes_8bit: int
+    parameters_added: int
+    weight_bytes_added: int
+    break_even_tokens: int  # it saves memory where batch times context is above this
+    tensor_parallel: list[int]
+    drawback: str | None  # why --cache-ratio does not choose it
+
+
+@dataclass(frozen=True, kw_only=True)
 class Inspection(Result):
     model: str
     model_type: str
@@ -56,6 +71,7 @@ class Inspection(Result):
     batch: int
     cache_dtype: str
     choices: list[Choice]
+    wide_choices: list[WideChoice]
     notes: list[str]
 
 
@@ -86,6 +102,7 @@ class Verification(Result):
     model: str
     ok: bool
     kv_heads: int
+    head_dim: int
     checks: list[Check]
     reference: str | None = None
     layer_errors: list[float] | None = None
@@ -98,6 +115,7 @@ class Verification(Result):
 class Timing:
     model: str
     kv_heads: int
+    head_dim: int
     context: int
     batch: int
     prefill_tokens_per_second: float
@@ -158,6 +176,9 @@ class Output(Result):
     heads: int
     source_kv_heads: int
     kv_heads: int
+    source_head_dim: int
+    head_dim: int
+    parameters_added: int  # negative where the output is the smaller
     source_cache_bytes_per_token: int
     cache_bytes_per_token: int
     calibration_tokens: int | None
@@ -204,6 +225,7 @@ class FamilyRow:
     becomes: str
     kv_heads: str
     llama_cpp: str
+    wider_heads: str
 
 
 @dataclass(frozen=True, kw_only=True)
