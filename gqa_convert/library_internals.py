@@ -1,4 +1,4 @@
-"""Every use of a name that transformers, accelerate or torch does not publish.
+"""Every use of a name that transformers, accelerate, huggingface_hub or torch does not publish.
 
 tests/test_library_internals.py has one test for each, which fails when a release changes it.
 The imports are late, because reading a `.bin` file must not wait for transformers.
@@ -17,6 +17,13 @@ def reset_accelerate(keep_process_group: bool) -> None:
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=not keep_process_group)
+
+
+def hub_client_factory() -> Any:
+    """What makes the Hub client's HTTP session. It has a public setter, but no getter."""
+    from huggingface_hub.utils import _http
+
+    return _http._GLOBAL_CLIENT_FACTORY
 
 
 class WeightLoader:

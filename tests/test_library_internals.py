@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
+from huggingface_hub import set_client_factory
 from safetensors.torch import load_file
 from tiny import save_tiny
 from tiny_models import tiny_model
@@ -36,6 +37,13 @@ def test_transformers_loader_stacks_experts_and_takes_them_apart_again(tmp_path)
     loader.load(saved, "cpu", torch.float32)
     torch.testing.assert_close(module.state_dict(), tiny_model("mixtral").state_dict())
     torch.testing.assert_close(loader.as_saved(module.state_dict()), saved)
+
+
+def test_the_hub_client_gives_back_its_session_factory():
+    earlier = library_internals.hub_client_factory()
+    set_client_factory(ours := lambda: earlier())  # noqa: PLW0108
+    assert library_internals.hub_client_factory() is ours
+    set_client_factory(earlier)
 
 
 def test_no_other_file_uses_a_private_name():

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -162,9 +163,10 @@ def _tensors(
 
         return read_pickle(store.folder / name)
 
-    # Threads hide the round trips to the Hub.
+    # Threads hide the round trips to the Hub. A copied context lets each say that it is waiting.
     with ThreadPoolExecutor(8 if store.download_bytes(shards) else 1) as pool:
-        tables = dict(zip(shards, pool.map(table, shards), strict=True))
+        reads = {name: pool.submit(copy_context().run, table, name) for name in shards}
+    tables = {name: read.result() for name, read in reads.items()}
     tensors = {key: entry for found in tables.values() for key, entry in found.items()}
     for key, shard in (index or {}).items():
         if key not in tables[shard]:
