@@ -8,26 +8,71 @@ import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 TOKEN = "hf_loopback"
+DATE = "2025-01-01T00:00:00.000Z"
+
+
+@dataclass
+class Commit:
+    id: str
+    title: str
+    message: str
+    files: dict
+
+
+@dataclass
+class Pull:
+    title: str
+    author: str
+    base: str
+    status: str = "open"
 
 
 @dataclass
 class Repo:
     private: bool = True
     gated: bool = False
+    writable: bool = True
     branches: dict = field(default_factory=lambda: {"main": {}})
+    logs: dict = field(default_factory=dict)  # each branch's commits, the newest first
+    pulls: dict = field(default_factory=dict)
 
-    def at(self, revision):
-        by_commit = {commit_of(files): files for files in self.branches.values()}
-        return (self.branches | by_commit).get(revision)
+    def record(self, branch, title, message=""):
+        log, files = self.logs.get(branch, []), dict(self.branches[branch])
+        hashes = sorted((k, hashlib.sha1(v).digest()) for k, v in files.items())
+        name = hashlib.sha1(repr((hashes, title, log and log[0].id)).encode()).hexdigest()
+        self.logs[branch] = [Commit(name, title, message, files), *log]
+
+    def log(self, revision):
+        """The history up to a branch or a commit. What a test changed counts as a commit."""
+        for branch, files in self.branches.items():
+            if branch not in self.logs or self.logs[branch][0].files != files:
+                self.record(branch, "Edit on the website")
+        for log in self.logs.values():
+            for place, commit in enumerate(log):
+                if commit.id == revision:
+                    return log[place:]
+        return self.logs.get(revision)
+
+    def fork(self, branch, start):
+        self.logs[branch] = self.log(start)
+        self.branches[branch] = dict(self.logs[branch][0].files)
+
+    def merge(self, number):
+        pull = self.pulls[number]
+        self.branches[pull.base] = dict(self.log(f"refs/pr/{number}")[0].files)
+        self.record(pull.base, f"{pull.title} (#{number})")
+        pull.status = "merged"
 
 
-def commit_of(files):
-    return hashlib.sha1(
-        repr(sorted((k, hashlib.sha1(v).digest()) for k, v in files.items())).encode()
-    ).hexdigest()
+def entry_of(path, content):
+    entry = {"type": "file", "path": path, "size": len(content), "oid": oid_of(path, content)}
+    if not path.endswith("tensors"):
+        return entry
+    lfs = {"oid": entry["oid"], "size": len(content), "pointerSize": 134}
+    return entry | {"oid": oid_of("pointer", entry["oid"].encode()), "lfs": lfs}
 
 
 def oid_of(path, content):
@@ -41,8 +86,11 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.requests, self.commits = {}, {}, [], 0
-        self.faults = []  # (part of a path, a status or "drop" or "drop after"), each used once
-        self.role = "write"
+        # Each is used once: part of a path, then "drop", "drop after", "hang", a function to call
+        # first, or a status, which a body and headers may follow.
+        self.faults = []
+        self.role, self.permissions, self.orgs = "write", None, []
+        self.closing = threading.Event()
         kept = {
             k: v
             for k, v in os.environ.items()
@@ -62,8 +110,25 @@ class LoopbackHub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def serve_this_process(self, monkeypatch):
+        """Point the client that is already imported here, which saves starting another Python."""
+        from huggingface_hub import constants
+
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name, value in {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": self.env["HF_HOME"] + "/hub",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
 
     def add(self, name, files, **options):
         self.repos[name] = Repo(branches={"main": dict(files)}, **options)
@@ -95,17 +160,26 @@ class Handler(BaseHTTPRequestHandler):
         self.silent = fault is not None and str(fault[1]).startswith("drop")
         if fault:
             hub.faults.remove(fault)
-            if fault[1] != "drop after":
-                return self.answer({"error": "injected"}, fault[1])
+            kind, body, headers = (*fault[1:], None, None)[:3]
+            if kind == "hang":
+                return hub.closing.wait()
+            if callable(kind):
+                kind()
+            elif kind != "drop after":
+                return self.answer(body or {"error": "injected"}, kind, **headers or {})
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = self.body
             return self.answer({})
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.answer({"error": "Invalid credentials in Authorization header"}, 401)
         if path == "/api/whoami-v2":
-            return self.answer(
-                {"name": "me", "orgs": [], "auth": {"accessToken": {"role": hub.role}}}
-            )
+            token = {"role": hub.role}
+            if hub.permissions is not None:
+                scoped = [
+                    {"entity": {"name": k}, "permissions": v} for k, v in hub.permissions.items()
+                ]
+                token = {"role": "fineGrained", "fineGrained": {"global": [], "scoped": scoped}}
+            return self.answer({"name": "me", "orgs": hub.orgs, "auth": {"accessToken": token}})
         if path == "/api/validate-yaml":
             return self.answer({})
         if path == "/api/repos/create":
@@ -118,7 +192,8 @@ class Handler(BaseHTTPRequestHandler):
             )
             return self.answer({"url": f"{hub.url}/{name}"}, 409 if known else 200)
         found = re.fullmatch(
-            r"(?:/api/(?:models|datasets)|/api|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+|paths-info)/([^/]+)(?:/(.*))?)?",
+            r"(?:/api/(?:models|datasets)|/api|/datasets)?/([^/]+/[^/]+?)(?:\.git)?"
+            r"(?:/(\w+|paths-info|auth-check)(?:/(refs/pr/\d+|[^/]+)(?:/(.*))?)?)?",
             path,
         )
         if not found or found[1] not in hub.repos:
@@ -136,12 +211,26 @@ class Handler(BaseHTTPRequestHandler):
                 for one in objects
             ]
             return self.answer({"transfer": "basic", "objects": actions})
-        if verb == "branch":
-            repo.branches.setdefault(revision, dict(repo.branches["main"]))
+        if verb == "discussions":
+            return self.discussions(name, repo, revision)
+        proposing = "create_pr" in self.path or (revision or "").startswith("refs/pr/")
+        if verb in ("auth-check", "branch", "commit") and not (repo.writable or proposing):
+            return self.answer({"error": "You have read access but not write access"}, 403)
+        if verb == "auth-check":
             return self.answer({})
-        files = repo.at(revision or "main")
-        if files is None:
+        if verb == "branch":
+            if revision not in repo.branches:
+                repo.fork(revision, "main")
+            return self.answer({})
+        log = repo.log(revision or "main")
+        if log is None:
             return self.answer({"error": "no revision"}, 404, X_Error_Code="RevisionNotFound")
+        files = log[0].files
+        if verb == "commits":
+            common = {"authors": [{"user": "me"}], "date": DATE}
+            return self.answer(
+                [{"id": one.id, "title": one.title, "message": one.message} | common for one in log]
+            )
         if verb == "preupload":
             asked = [one["path"] for one in json.loads(self.body)["files"]]
             modes = [
@@ -155,25 +244,70 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return self.answer({"files": modes})
         if verb == "commit":
-            return self.commit(name, revision, dict(files))
+            return self.commit(name, repo, revision)
         if verb in ("tree", "paths-info"):
             asked = unquote(self.body.decode()) if verb == "paths-info" else None
             entries = [
-                {"type": "file", "path": p, "size": len(v), "oid": hashlib.sha1(v).hexdigest()}
+                entry_of(p, v)
                 for p, v in files.items()
                 if (p in asked if asked else p.startswith(rest or ""))
             ]
             return self.answer(entries)
         if verb == "resolve":
-            return self.download(repo, files, rest)
+            return self.download(repo, log[0], rest)
         siblings = [{"rfilename": p, "size": len(v)} for p, v in files.items()]
         return self.answer(
-            {"id": name, "sha": commit_of(files), "private": repo.private, "siblings": siblings}
+            {"id": name, "sha": log[0].id, "private": repo.private, "siblings": siblings}
         )
 
-    def commit(self, name, branch, files):
-        hub = self.server
-        for line in map(json.loads, self.body.splitlines()):
+    def discussions(self, name, repo, number):
+        def described(number, pull):
+            commits = [
+                {
+                    "id": one.id,
+                    "type": "commit",
+                    "createdAt": DATE,
+                    "data": {"subject": one.title, "oid": one.id},
+                }
+                for one in repo.log(f"refs/pr/{number}")
+                if one not in repo.log(pull.base)
+            ]
+            return {
+                "num": number,
+                "title": pull.title,
+                "status": pull.status,
+                "author": {"name": pull.author},
+                "createdAt": DATE,
+                "repo": {"name": name, "type": "model"},
+                "isPullRequest": True,
+                "changes": {"base": f"refs/heads/{pull.base}"},
+                "filesWithConflicts": [],
+                "events": commits,
+            }
+
+        if number:
+            return self.answer(described(int(number), repo.pulls[int(number)]))
+        asked = dict(parse_qsl(urlsplit(self.path).query))
+        found = [
+            described(number, pull)
+            for number, pull in reversed(repo.pulls.items())
+            if all(asked.get(key, own) == own for key, own in vars(pull).items())
+        ]
+        return self.answer({"count": len(found), "start": 0, "discussions": found})
+
+    def commit(self, name, repo, branch):
+        hub, reply = self.server, {}
+        header, *lines = map(json.loads, self.body.splitlines())
+        title, parent = header["value"]["summary"], header["value"].get("parentCommit")
+        if "create_pr" in self.path:
+            repo.pulls[number := len(repo.pulls) + 1] = Pull(title, "me", branch)
+            repo.fork(f"refs/pr/{number}", parent or branch)
+            branch = f"refs/pr/{number}"
+            reply["pullRequestUrl"] = f"{hub.url}/{name}/discussions/{number}"
+        elif parent not in (None, repo.log(branch)[0].id):
+            return self.answer({"error": "A commit has happened since."}, 412)
+        files = repo.branches[branch]
+        for line in lines:
             value = line["value"]
             if line["key"] == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
@@ -181,19 +315,15 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = hub.blobs[value["oid"]]
             elif line["key"] == "deletedFile":
                 del files[value["path"]]
-        pull = "create_pr" in self.path
-        hub.repos[name].branches["refs/pr/1" if pull else branch] = files
+        repo.record(branch, title, header["value"]["description"])
         hub.commits += 1
-        reply = {
-            "commitUrl": f"{hub.url}/{name}/commit/{commit_of(files)}",
-            "commitOid": commit_of(files),
-        }
+        made = repo.log(branch)[0].id
         return self.answer(
-            reply | ({"pullRequestUrl": f"{hub.url}/{name}/discussions/1"} if pull else {})
+            reply | {"commitUrl": f"{hub.url}/{name}/commit/{made}", "commitOid": made}
         )
 
-    def download(self, repo, files, path):
-        commit = {"X_Repo_Commit": commit_of(files)}
+    def download(self, repo, head, path):
+        files, commit = head.files, {"X_Repo_Commit": head.id}
         if repo.gated:
             return self.answer({"error": "gated"}, 403, X_Error_Code="GatedRepo")
         if path not in files:

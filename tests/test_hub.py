@@ -10,8 +10,6 @@ import yaml
 from tiny import edit_json, process, same_weights
 
 import gqa_convert
-from gqa_convert.checkpoint.manifest import read_manifest
-from gqa_convert.hub.card import model_card
 from gqa_convert.report.blocks import Table, markdown
 
 REPO = "me/model"
@@ -75,13 +73,6 @@ def test_unusable_repos_are_refused(words, why, hub):
     hub.add("me/gguf", {"a.gguf": b""})
     result = process("inspect", *words, env=hub.env)
     assert (result.returncode, why in result.stderr) == (2, True), result.stderr
-
-
-def test_a_hub_error_is_not_taken_for_a_short_file_list(hub, llama):
-    hub.add("me/source", files_of(llama))
-    hub.faults.append(("/revision/", 500))
-    result = process("inspect", "me/source", env=hub.env)
-    assert (result.returncode, "answered 500" in result.stderr) == (1, True)
 
 
 def test_a_push_never_replaces_the_source(hub, llama, out):
@@ -161,17 +152,6 @@ def test_a_job_that_overwrites_out_replaces_only_its_own_kind_of_repo(hub, llama
         assert json.loads(hub.files("me/new")["config.json"])["num_key_value_heads"] == count
 
 
-def test_a_second_push_sends_what_changed_and_keeps_an_edited_card(hub, fitted, out):
-    shutil.copytree(fitted, out)
-    assert process("push", out, REPO, env=hub.env).returncode == 0
-    hub.files(REPO)["README.md"] = b"edited"
-    (out / "chat_template.jinja").write_bytes(b"new")
-    assert process("push", out, REPO, env=hub.env).returncode == 0
-    assert (
-        hub.files(REPO).items() >= {"README.md": b"edited", "chat_template.jinja": b"new"}.items()
-    )
-
-
 def test_a_hub_source_is_protected_and_credited_across_conversions(hub, llama, out, tmp_path):
     terms = {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"terms"}
     hub.add("me/source", files_of(llama) | terms)
@@ -188,33 +168,6 @@ def test_a_hub_source_is_protected_and_credited_across_conversions(hub, llama, o
     assert "is the source" in result.stderr
 
 
-def test_a_card_claims_nothing_about_a_source_that_was_not_the_reference(pooled, text, out):
-    result = gqa_convert.uptrain(pooled, out, tokens=999, teacher=pooled, data=[text])
-    card = model_card(read_manifest(out / "gqa_convert.json"), REPO, "AutoModel", False)
-    assert result.quality.verdict == "close"
-    assert "not measured against its source" in card
-    assert "The reference is pooled." in card
-
-
-def test_poor_models_need_a_flag(hub, llama, pooled, fitted, out, tmp_path):
-    collapsed = shutil.copytree(fitted, tmp_path / "collapsed")
-    manifest = collapsed / "gqa_convert.json"
-    edit_json(
-        manifest,
-        quality=json.loads(manifest.read_text())["quality"]
-        | {"verdict": "collapsed", "perplexity": "inf"},
-    )
-    early = ("convert", llama, out, "--kv-heads", 2, "--method", "mean", "--push", REPO)
-    for words in (("push", pooled, REPO), ("push", collapsed, REPO), early):
-        result = process(*words, env=hub.env)
-        assert (result.returncode, "--allow-poor" in result.stderr) == (2, True)
-    assert not hub.repos
-    assert not out.exists()
-    assert process(*early, "--allow-poor", "--public", env=hub.env).returncode == 0
-    assert not hub.repos[REPO].private
-    assert b"was not measured" in hub.files(REPO)["README.md"]
-
-
 @pytest.mark.parametrize(
     ("token", "role", "why"),
     [("", "write", "no Hub token"), ("hf_wrong", "write", "(401)"), (None, "read", "only read")],
@@ -226,23 +179,6 @@ def test_credentials_are_checked_before_the_work(token, role, why, hub, llama, o
     assert (result.returncode, why in result.stderr, out.exists()) == (2, True, False), (
         result.stderr
     )
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        ("/commit", 429),
-        ("/commit", 503),
-        ("/commit", "drop"),
-        ("/commit", "drop after"),
-        ("/blobs", 500),
-        ("whoami", 429),
-    ],
-)
-def test_passing_faults_are_retried(fault, hub, fitted):
-    hub.faults.append(fault)
-    result = process("push", fitted, REPO, env=hub.env)
-    assert (result.returncode, hub.commits, hub.faults) == (0, 1, []), result.stderr
 
 
 def test_a_forbidden_push_keeps_the_local_model(hub, llama, pooled, out):

@@ -1,18 +1,22 @@
 """Where a source's files are: a folder, or one commit of a Hub repo."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.header import check_dtype, read_header
 from gqa_convert.checkpoint.tensors import LazyTensor
-from gqa_convert.errors import GqaError, RefusedError, first_line
+from gqa_convert.errors import RefusedError
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+CACHED_TIMEOUT = 10.0  # how long a cached model waits to hear of a newer commit
+_WEIGHTS = re.compile(r"(model|pytorch_model)(?:-\d+-of-(\d+))?\.(safetensors|bin)")
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,16 @@ class FileStore:
         wanted = [name for name in names if self.lacks(name)]
         if not wanted or self.repo is None:
             return
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
+
+        from gqa_convert.checkpoint.hub_calls import call_hub
 
         if (size := self.download_bytes(wanted)) > 10**8:
             progress.note(f"Downloading {size / 1e9:.1f} GB of {self.repo}.")
-        with _hub_errors(self.repo):
-            snapshot_download(self.repo, revision=self.commit, allow_patterns=wanted)
+        # Not snapshot_download, which may return without the files when the Hub fails.
+        download = partial(hf_hub_download, self.repo, revision=self.commit)
+        with ThreadPoolExecutor(8) as pool:
+            call_hub(lambda: list(pool.map(download, wanted)), self.repo)
 
     def file(self, name: str) -> Path:
         self.fetch([name])
@@ -50,10 +58,12 @@ class FileStore:
         """The tensors of a safetensors file, without downloading them."""
         if not self.lacks(name) or self.repo is None:
             return read_header(self.folder / name)
-        from huggingface_hub import parse_safetensors_file_metadata
+        from huggingface_hub import HfApi
 
-        with _hub_errors(self.repo):
-            found = parse_safetensors_file_metadata(self.repo, name, revision=self.commit)
+        from gqa_convert.checkpoint.hub_calls import call_hub
+
+        parse = HfApi().parse_safetensors_file_metadata
+        found = call_hub(partial(parse, self.repo, name, revision=self.commit), self.repo)
         for key, info in found.tensors.items():
             check_dtype(key, info.dtype)
         return {
@@ -73,7 +83,7 @@ def open_store(location: str | Path, revision: str | None) -> FileStore:
         raise RefusedError(f"{path} is a file.", "Give the folder that holds config.json.")
     if isinstance(location, Path) or not HUB_ID.fullmatch(location):
         raise RefusedError(f"The folder {path} does not exist.", "Give a folder or a Hub id.")
-    return _hub_store(location, revision)
+    return _hub_or_cache(location, revision)
 
 
 def gguf_refusal(name: str) -> RefusedError:
@@ -92,62 +102,60 @@ def _folder_store(folder: Path) -> FileStore:
     return FileStore(folder, frozenset(names))
 
 
-def _hub_store(repo: str, revision: str | None) -> FileStore:
-    from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-    from huggingface_hub.utils import httpx
+def open_hub_repo(repo: str, revision: str | None, retry: bool = True) -> FileStore:
+    """The repo as the Hub lists it now, never as far as it happens to be cached."""
+    from huggingface_hub import HfApi
 
-    with _hub_errors(repo):
-        try:
-            # This falls back to the cache offline, and it records the revision for that case.
-            folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-        except RemoteEntryNotFoundError:
-            return FileStore(
-                Path(), frozenset(HfApi().list_repo_files(repo, revision=revision)), repo
-            )
-        try:
-            files = HfApi().model_info(repo, revision=folder.name, files_metadata=True).siblings
-        except (httpx.TransportError, ConnectionError):
-            progress.note(
-                f"The Hub cannot be reached, so only the cached files of {repo} are used."
-            )
-            return _folder_store(folder)
-    sizes = {file.rfilename: file.size or 0 for file in files or []}
-    return FileStore(folder, frozenset(sizes), repo, folder.name, sizes)
+    from gqa_convert.checkpoint.hub_calls import call_hub
+
+    def listed() -> FileStore:
+        api, timeout = HfApi(), None if retry else CACHED_TIMEOUT
+        info = api.model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        if "config.json" not in sizes:
+            return FileStore(Path(), frozenset(sizes), repo)
+        # Asking by the revision's name records its commit, for when the Hub is away.
+        folder = Path(api.hf_hub_download(repo, "config.json", revision=revision)).parent
+        if folder.name != info.sha:
+            folder = Path(api.hf_hub_download(repo, "config.json", revision=info.sha)).parent
+        return FileStore(folder, frozenset(sizes), repo, folder.name, sizes)
+
+    return call_hub(listed, repo, retry=retry)
 
 
-def network_errors() -> tuple[type[Exception], ...]:
-    """What the Hub client, or its file transfer, raises when it gets no answer."""
-    from huggingface_hub.utils import httpx
+def _hub_or_cache(repo: str, revision: str | None) -> FileStore:
+    from huggingface_hub import errors, try_to_load_from_cache
 
-    return (httpx.TransportError, ConnectionError, TimeoutError)
+    from gqa_convert.checkpoint import hub_calls
 
-
-@contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    unreadable: tuple[type[Exception], ...] = (errors.SafetensorsParsingError, *network_errors())
+    unknown = f"{repo} is neither a folder nor a Hub model that you can read."
     try:
-        yield
-    except errors.GatedRepoError:
-        raise RefusedError(
-            f"{repo} is gated.", "Accept its terms on its Hub page, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise RefusedError(f"{repo} has no such revision.", "Check --revision.") from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
-        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if answer is not None and answer.status_code >= 429:
-            raise GqaError(f"The Hub answered {answer.status_code}.", "Try again later.") from error
-        if answer is None and isinstance(error, errors.LocalEntryNotFoundError):
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    except errors.HFValidationError:
+        raise RefusedError(unknown, "Check the name.") from None
+    cached = _folder_store(Path(config).parent) if isinstance(config, str) else None
+    whole = cached is not None and _is_whole(cached.names)
+    try:
+        return open_hub_repo(repo, revision, retry=not whole)
+    except hub_calls.NoSuchRepoError as error:
+        raise RefusedError(unknown, error.next_step) from error
+    except (hub_calls.HubOfflineError, hub_calls.HubUnavailableError) as error:
+        offline = isinstance(error, hub_calls.HubOfflineError)
+        if cached and (whole or offline):
+            progress.note(f"{error.cause} Using the cached files of commit {cached.commit}.")
+            return cached
+        if not cached and (offline or isinstance(error, hub_calls.HubUnreachableError)):
             raise RefusedError(
                 f"{repo} is neither a folder nor in the cache, and the Hub cannot be reached.",
-                "Check the name and the connection.",
+                "Check the name, the connection and HF_HUB_OFFLINE.",
             ) from error
-        raise RefusedError(
-            f"{repo} is neither a folder nor a Hub model that you can read.",
-            "Check the name; for a private repo, run `hf auth login`.",
-        ) from error
-    except unreadable as error:
-        raise GqaError(f"Reading {repo} failed: {first_line(error)}.", "Run again.") from error
+        raise
+
+
+def _is_whole(names: frozenset[str]) -> bool:
+    """Whether cached files include a tokenizer and every shard of one set of weights."""
+    sets = Counter(found.groups() for name in names if (found := _WEIGHTS.fullmatch(name)))
+    return any(name.startswith(("tokenizer", "vocab")) for name in names) and any(
+        total is None or (count == int(total) and f"{stem}.{suffix}.index.json" in names)
+        for (stem, total, suffix), count in sets.items()
+    )

@@ -1,23 +1,21 @@
 """Which files of an output go to the Hub, and which files there they make stale."""
 
 import json
-import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from gqa_convert.architectures.families import GROUPED_BIGCODE
 from gqa_convert.architectures.multimodal import NESTED
 from gqa_convert.architectures.spec import CUSTOM_MODULE
 from gqa_convert.checkpoint.companions import CARD, companion_names, is_legal, licence_of, matches
-from gqa_convert.checkpoint.documents import read_object
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest
 from gqa_convert.checkpoint.source import Source
-from gqa_convert.checkpoint.stores import open_store
+from gqa_convert.checkpoint.stores import open_hub_repo
 from gqa_convert.errors import RefusedError
 from gqa_convert.hub.card import model_card
+from gqa_convert.hub.scrubbing import redacted, scrubbed
 
 _WEIGHTS = (
     ".safetensors",
@@ -41,37 +39,26 @@ _RIVALS = (
     "tf_model*",
     "flax_model*",
 )
-_NOTED = re.compile(r".*(name_or_path|_file|cache_dir)|(use_auth_|hf_|hub_)?token")
-_SECRET = re.compile(r"(~|[A-Za-z]:)?[/\\]\w[^\n]*[/\\][^\n]*|hf_[A-Za-z0-9]{30,}")
 
 
 def files_to_push(source: Source, manifest: Manifest, repo: str) -> dict[str, Path | bytes]:
     folder, custom = source.store.folder, source.config.get("model_type") == GROUPED_BIGCODE
-    names = [*source.shards, "config.json", MANIFEST, *companion_names(source.store.names)]
-    names += ["model.safetensors.index.json"] * bool(source.index) + [
-        f"{CUSTOM_MODULE}.py"
-    ] * custom
-    files: dict[str, Path | bytes] = {
-        name: folder / name for name in names if (folder / name).is_file()
-    }
-    for name in [name for name in files if name.endswith("config.json")]:
-        settings = read_object(folder / name)
-        if (clean := _without_secrets(settings)) != settings:
-            files[name] = json.dumps(clean, indent=2).encode()
+    names = ["config.json", *companion_names(source.store.names)]
+    names += ["model.safetensors.index.json"] * bool(source.index)
+    names += [f"{CUSTOM_MODULE}.py"] * custom
     nested = source.config.get("model_type") in NESTED
     loader = "AutoModelForImageTextToText" if nested else "AutoModelForCausalLM"
     licence, legal = _source_terms(manifest)
-    card = model_card(replace(manifest, licence=licence), repo, loader, custom)
-    return {**legal, **files, CARD: card.encode()}
-
-
-def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """Libraries and training scripts note paths and tokens. Loading needs none of them."""
-    return {
-        key: _without_secrets(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not (isinstance(value, str) and (_NOTED.fullmatch(key) or _SECRET.fullmatch(value)))
+    # Before the card is written, since Markdown's escapes would disguise a secret.
+    card = model_card(redacted(replace(manifest, licence=licence)), repo, loader, custom)
+    texts: dict[str, Path | bytes] = {
+        **legal,
+        **{name: folder / name for name in names if (folder / name).is_file()},
+        MANIFEST: (json.dumps(redacted(manifest).to_json(), indent=2) + "\n").encode(),
+        CARD: card.encode(),
     }
+    files = {name: scrubbed(name, content, folder) for name, content in texts.items()}
+    return files | {name: folder / name for name in source.shards}
 
 
 def model_files(names: Collection[str]) -> list[str]:
@@ -91,6 +78,6 @@ def _source_terms(manifest: Manifest) -> tuple[dict[str, str], dict[str, Path]]:
     """The licence of a Hub source that was converted from a cache which lacked it."""
     if manifest.source.on_hub and not manifest.licence:
         with suppress(RefusedError):  # the source may be gone, or closed to this token
-            store = open_store(manifest.source.name, manifest.source.commit)
+            store = open_hub_repo(manifest.source.name, manifest.source.commit)
             return licence_of(store), {one: store.file(one) for one in store.names if is_legal(one)}
     return manifest.licence, {}
