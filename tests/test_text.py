@@ -52,6 +52,9 @@ FILES = {
     "semicolons.csv": as_csv(delimiter=";").encode(),
     "blank rows.csv": ("\r\n" + as_csv() + "\r\n,\r\n").encode(),
     "crlf.csv": as_csv(lineterminator="\n").replace("\n", "\r\n").encode(),
+    "hint.csv": ("sep=;\n" + as_csv(delimiter=";")).encode(),
+    "spaced.csv": as_csv(delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", ").encode(),
+    "commas.tsv": as_csv().encode(),
     "a.tsv": as_csv("Review", delimiter="\t").encode(),
     "数据 [1].jsonl": as_jsonl().encode(),
     "windows.JSONL": as_jsonl("\r\n\r\n").encode("utf-8-sig"),
@@ -99,10 +102,10 @@ def test_conversations_go_through_the_template(row, tokens, llama, tmp_path):
 
 
 def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
-    (path := tmp_path / "a.csv").write_text(f"question,answer\n{'q' * 50},{'a' * 50}\n")
-    with pytest.raises(RefusedError, match=r"question, answer.*--text-column"):
+    (path := tmp_path / "a.csv").write_text(f"abstract,article\n{'q' * 50},{'a' * 50}\n")
+    with pytest.raises(RefusedError, match=r"abstract, article.*--text-column"):
         read(path, tokens)
-    assert read(path, tokens, "Answer") == "a" * 50
+    assert read(path, tokens, "Article") == "a" * 50
     path.write_text(f"category,snippet\ncode,{'s' * 50}\n")
     assert read(path, tokens) == "s" * 50
 
@@ -117,6 +120,7 @@ def test_an_unclear_column_is_named_not_guessed(tokens, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "cannot be read"),
         ("a.csv", b"Export,\nid,text\n1,words\n", "not its column names"),
         ("a.csv", b"date,text\n2024-03-15,\n", "no obvious text column"),
+        ("a.csv", b"id,language\n1,en\n2,en\n", "no obvious text column"),
         ("a.csv", b"score\n1\n2\n", "no obvious text column"),
         ("a.json", b'[{"text": "a"}, {"text": ', "cannot be read"),
         ("a.parquet", b"no", "cannot be read"),

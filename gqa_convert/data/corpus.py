@@ -4,16 +4,20 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from gqa_convert.data.files import DataFiles, Document, table_kind, text_pieces
-from gqa_convert.data.tokenizer import Messages, Tokenizer
+from gqa_convert import progress
+from gqa_convert.data.documents import Document, documents, error_at
+from gqa_convert.data.fields import listed
+from gqa_convert.data.files import DataFiles
+from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.errors import RefusedError
 
 HELD_OUT = 16_384
 HELD_OUT_SHARE = 4  # a small corpus gives up a quarter instead
+_SHOWN = 80
 _LAST_WORD = re.compile(r"(?s).*(?<=\s)(\S*\w)(?= \w)")
 
 
@@ -22,7 +26,7 @@ class Corpus:
         self.data = data
         self._tokenizer = tokenizer
         self._read = array("i")
-        self._rest = self._encoded(_documents(data, column))
+        self._rest = self._encoded(documents(data, column, progress.note))
 
     def first(self, count: int) -> Tensor:
         """The first `count` tokens, or all if there are fewer."""
@@ -46,12 +50,12 @@ class Corpus:
 
     def _encoded(self, documents: Iterable[Document]) -> Iterator[list[int]]:
         for number, document in enumerate(documents):
-            if isinstance(document, list):
-                yield self._tokenizer.encode(self._tokenizer.render(cast("Messages", document)))
+            if (chat := _rendered(document, self._tokenizer)) is not None:
+                yield self._tokenizer.encode(chat)
                 continue
             if number:
                 yield self._tokenizer.separator
-            yield from self._text(document)
+            yield from self._text(document.text or ())
 
     def _text(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the whole text, without holding all of it.
@@ -71,11 +75,23 @@ class Corpus:
         yield self._tokenizer.encode(pending)[repeated:]
 
 
-def _documents(data: DataFiles, column: str | None) -> Iterator[Document]:
-    for source in data.files or (data.name,):
-        if isinstance(source, str) or table_kind(source):
-            from gqa_convert.data import tables
+def first_document(data: DataFiles, column: str | None, tokenizer: Tokenizer) -> str:
+    """One line of plain text that shows how `data` is read."""
+    for document in documents(data, column, lambda _: None):
+        chat = _rendered(document, tokenizer)
+        if text := chat or next(iter(document.text or ()), ""):
+            fields = f", from {listed(document.fields)}" if document.fields else ""
+            form = "a conversation" if chat else "text"
+            start = text[:_SHOWN] + "..." * (len(text) > _SHOWN)
+            return f"{document.place}{fields}, as {form}: {start!r}"
+    return f"{data.name} holds no text"
 
-            yield from tables.documents(source, column)
-        else:
-            yield text_pieces(source)
+
+def _rendered(document: Document, tokenizer: Tokenizer) -> str | None:
+    """A conversation in the model's chat template. None means that it is read as text."""
+    if not document.messages or (document.text and not tokenizer.chats):
+        return None
+    try:
+        return tokenizer.render(document.messages, tools=document.tools)
+    except RefusedError as error:
+        raise error_at(document.place, error) from error

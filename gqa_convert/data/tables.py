@@ -1,189 +1,224 @@
-"""Documents from the rows of tables and Hub data sets."""
+"""The rows of table files and Hub data sets."""
 
-import glob
-import gzip
-import itertools
+import csv
 import json
+import re
+import tempfile
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import datasets
 import ijson
 
-from gqa_convert.data.files import Document, not_utf8, table_kind
+from gqa_convert.data.files import format_of, open_data, reading
 from gqa_convert.errors import RefusedError, first_line
 
-_USUAL = (
-    "messages",
-    "conversations",
-    "conversation",
-    "text",
-    "content",
-    "document",
-    "body",
-    "code",
-)
-_ROLES = {"human": "user", "gpt": "assistant"}
-_UNNAMED = "Unnamed: "  # what pandas calls a column with an empty heading
-_ROWS_TO_JUDGE = 100
-_PROSE_LENGTH = 40
+UNNAMED = "Unnamed: "  # a column with an empty heading, as pandas calls it
+_BATCH = 256
+_HEAD = 2**20
+_LONGEST_CELL = 2**31 - 1
+_LIST_ON_EACH_LINE = re.compile(rb"\]\s*\n\s*\[")
+_SEPARATOR_HINT = re.compile(r"sep=.\s*")  # a first line for Excel
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 
 
-def documents(source: Path | str, column: str | None) -> Iterator[Document]:
-    """`source` is a table file, or a Hub data set as OWNER/NAME[:CONFIG[:SPLIT]]."""
-    if isinstance(source, Path) and not source.stat().st_size:
-        return
-    rows = _rows(source)
-    first = list(itertools.islice(rows, _ROWS_TO_JUDGE))
-    if not first:
-        return
-    name = _text_column(first, column, source)
-    for number, row in enumerate(itertools.chain(first, rows), start=1):
-        value = row.get(name)
-        if conversation := _conversation(value):
-            yield conversation
-        elif isinstance(value, str) and value.strip():
-            yield (value.replace("\r\n", "\n"),)
-        elif value and isinstance(value, list | dict):
-            raise RefusedError(
-                f"Row {number} of {source} holds neither text nor a conversation in {name}.",
-                "Give text, or a list of objects with a role and a content.",
-            )
+def file_rows(file: Path) -> Iterator[Row]:
+    """Not through `datasets`, which forces one schema on all rows and writes to its cache."""
+    readers = {".csv": _delimited, ".tsv": _delimited, ".parquet": _parquet, ".arrow": _arrow}
+    with reading(file):
+        if file.stat().st_size:
+            yield from readers.get(format_of(file), _json)(file)
 
 
-def _rows(source: Path | str) -> Iterator[Row]:
+def hub_rows(name: str) -> Iterator[Row]:
+    """`name` is OWNER/NAME[:CONFIG[:SPLIT]]."""
+    import datasets
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repo, config, split = (*name.split(":", 2), "", "")[:3]
     level = datasets.logging.get_verbosity()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
-        for row in _file(source) if isinstance(source, Path) else _hub(source):
-            # pandas takes surplus cells for an index, which would shift every column.
-            if "__index_level_0__" in row and _is_csv(source):
-                raise ValueError("its rows have more cells than its first line, the header")
-            if any(value not in (None, "") for value in row.values()):
-                yield row
-    except UnicodeError:
-        raise not_utf8(source) from None
-    except Exception as error:  # pandas, Arrow and the Hub each have their own
-        hint = (
-            "file and its format"
-            if isinstance(source, Path)
-            else "path, or the name, config and split"
+        yield from datasets.load_dataset(
+            repo, config or None, split=split or "train", streaming=True
         )
+    except Exception as error:  # pandas, Arrow and the Hub each have their own
+        for cache in (HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE):
+            _require_writable(Path(cache), name)
         raise RefusedError(
-            f"--data {source} cannot be read: {first_line(error)}.", f"Check the {hint}."
+            f"--data {name} cannot be read: {first_line(error)}.",
+            "Check the path, or the name, config and split.",
         ) from error
     finally:
         datasets.logging.set_verbosity(level)
 
 
-def _is_csv(source: Path | str) -> bool:
-    return isinstance(source, Path) and table_kind(source) == "csv"
+def _require_writable(cache: Path, name: str) -> None:
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache).close()
+    except OSError as error:
+        raise RefusedError(
+            f"--data {name} needs the Hugging Face cache {cache}, "
+            f"which cannot be written: {error.strerror}.",
+            "Set HF_HOME to a folder that you can write to.",
+        ) from error
 
 
-def _opened(path: Path, mode: str, **options: str) -> Any:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **options)
+def _parquet(file: Path) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile
+
+    with open_data(file, "rb") as stream:
+        for batch in ParquetFile(stream, pre_buffer=False).iter_batches(_BATCH, use_threads=False):
+            yield from _batch_rows(batch)
 
 
-def _is_array(path: Path) -> bool:
-    with _opened(path, "rb") as stream:
-        return bool(stream.read(4096).removeprefix(BOM_UTF8).lstrip().startswith(b"["))
+def _arrow(file: Path) -> Iterator[Row]:
+    from pyarrow import ipc
+
+    with open_data(file, "rb") as stream:
+        # The file format is the stream format after eight bytes of signature.
+        stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
+        for batch in ipc.open_stream(stream):
+            for start in range(0, len(batch), _BATCH):
+                yield from _batch_rows(batch.slice(start, _BATCH))
 
 
-def _array_items(path: Path) -> Iterator[Any]:
-    """datasets would hold all of a JSON array, at ten times the file's size."""
-    count = 0
-    with _opened(path, "rb") as stream:
-        start = stream.seek(len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8))
-        try:
-            for item in ijson.items(stream, "item"):
-                yield item
-                count += 1
-        except ijson.JSONError:  # Python writes NaN, which only its own reader accepts
-            stream.seek(start)
-            yield from json.load(stream, strict=False)[count:]
+def _batch_rows(batch: Any) -> Iterator[Row]:
+    columns = [(field.name, field.type) for field in batch.schema]
+    for row in batch.to_pylist():
+        yield {name: _json_decoded(row[name], kind) for name, kind in columns}
 
 
-def _file(path: Path) -> Any:
-    kind, options = table_kind(path), dict[str, Any]()
-    if kind == "json" and _is_array(path):
-        return (one if isinstance(one, dict) else {"text": one} for one in _array_items(path))
-    if kind == "csv":
-        with _opened(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
-            header = next((line for line in stream if line.strip()), "")
-        separator = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=header.count)
-        options = {"sep": separator, "na_filter": False}
-    # Not load_dataset, which reports each use to the Hub even for a local file.
-    read = getattr(datasets.IterableDataset, f"from_{kind}")
-    return read(glob.escape(str(path.absolute())), **options)
-
-
-def _hub(name: str) -> Any:
-    repo, config, split = (*name.split(":", 2), "", "")[:3]
-    return datasets.load_dataset(repo, config or None, split=split or "train", streaming=True)
-
-
-def _decoded(value: Any) -> Any:
-    """A CSV cell holds a conversation as JSON, and Arrow does so for messages of unlike shapes."""
-    if isinstance(value, str) and value.startswith(("[{", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+def _json_decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of unlike shapes, at any depth, in Arrow's JSON type."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {field.name: _json_decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_json_decoded(one, kind.value_type) for one in value]
     return value
 
 
-def _conversation(value: Any) -> list[dict[str, Any]] | None:
-    value = _decoded(value)
-    turns = list(map(_decoded, value)) if isinstance(value, list) else []
-    if not (turns and all(isinstance(one, dict) for one in turns)):
-        return None
-    if all({"from", "value"} <= one.keys() for one in turns):
-        turns = [{"role": one["from"], "content": one["value"]} for one in turns]
-    if not all(isinstance(one.get("role"), str) for one in turns):
-        return None
-    return list(map(_message, turns))
+def _json(file: Path) -> Iterator[Row]:
+    with _after_bom(file) as stream:
+        head = stream.read(_HEAD)
+    if b"\0" in head[:4]:
+        raise UnicodeError
+    is_array = head.lstrip().startswith(b"[") and not _LIST_ON_EACH_LINE.search(head)
+    for value in _array_items(file) if is_array else _json_lines(file):
+        yield value if isinstance(value, dict) else {"text": value}
 
 
-def _message(turn: Row) -> dict[str, Any]:
-    role = turn["role"].strip().lower()
-    # Arrow gives every message every key, and templates test for a key's presence.
-    given = {key: value for key, value in turn.items() if value is not None}
-    return {"content": ""} | given | {"role": _ROLES.get(role, role)}
+def _after_bom(file: Path) -> IO[bytes]:
+    stream = open_data(file, "rb")
+    stream.seek(len(BOM_UTF8) * (stream.read(len(BOM_UTF8)) == BOM_UTF8))
+    return stream
 
 
-def _text_column(rows: list[Row], asked: str | None, source: Path | str) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    sizes = {
-        name: sum(len(str(row[name])) for row in rows if _is_text(row.get(name))) / len(rows)
-        for name in names
-    }
-    candidates = [name for name in names if sizes[name]]
-    if asked is not None:
-        found = [name for name in candidates if name.strip().lower() == asked.lower()]
-        found = [asked] if asked in found else found
-        cause = f"{source} has no text column {asked}"
-    else:
-        usual = [name for word in _USUAL for name in names if name.strip().lower() == word]
-        long = [name for name in candidates if sizes[name] >= _PROSE_LENGTH]
-        cells = {str(one).strip().lower() for row in rows[:3] for one in row.values()}
-        lower_header = not usual and not long and cells & set(_USUAL)
-        if _is_csv(source) and (lower_header or any(name.startswith(_UNNAMED) for name in long)):
-            raise RefusedError(
-                f"The first row of {source} is not its column names.",
-                "Remove the rows above them, or name the column with --text-column.",
-            )
-        # Where the text column is empty, short strings beside it are dates or labels.
-        found = [name for name in usual if sizes[name]][:1] or long or ([] if usual else candidates)
-        cause = f"{source} has no obvious text column"
-    if len(found) != 1:
-        listed = ", ".join(name[:40] for name in names[:20])
-        raise RefusedError(f"{cause}; it has {listed}.", "Name one with --text-column.")
-    return found[0]
+def _array_items(file: Path) -> Iterator[Any]:
+    """`json` would hold all of an array, at several times the file's size."""
+    count = 0
+    try:
+        with _after_bom(file) as stream:
+            for item in ijson.items(stream, "item", use_float=True):
+                yield item
+                count += 1
+    except ijson.JSONError:  # NaN and huge integers, which only Python's own reader accepts
+        with open_data(file, "rt", encoding="utf-8-sig") as text:
+            yield from json.load(text, strict=False)[count:]
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) or _conversation(value) is not None
+def _json_lines(file: Path) -> Iterator[Any]:
+    count = 0
+    with open_data(file, "rt", encoding="utf-8-sig") as text:
+        for number, line in enumerate(text, start=1):
+            if line.isspace():
+                continue
+            try:
+                # Files that were joined keep their byte-order marks.
+                yield json.loads(line.removeprefix("\ufeff"), strict=False)
+            except json.JSONDecodeError as error:
+                yield from _json_values(file, count, f"line {number} is not JSON ({error.msg})")
+                return
+            count += 1
+
+
+def _json_values(file: Path, skipped: int, fault: str) -> Iterator[Any]:
+    """Objects that are indented over several lines, or share one."""
+    try:
+        with _after_bom(file) as stream:
+            values = ijson.items(stream, "", multiple_values=True, use_float=True)
+            yield from islice(values, skipped, None)
+    except ijson.JSONError as error:
+        raise ValueError(fault if skipped else f"{fault}; {first_line(error)}") from error
+
+
+def _delimited(file: Path) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    with open_data(file, "rt", encoding="utf-8-sig", newline="") as stream:
+        filled = ((number, line) for number, line in enumerate(stream, start=1) if line.strip())
+        first, header = next(filled, (1, ""))
+        if _SEPARATOR_HINT.fullmatch(header):
+            first, header = next(filled, (1, ""))
+        if "\0" in header:
+            raise UnicodeError
+        separator = max(",;\t|", key=header.count)
+        if format_of(file) == ".tsv" and ("\t" in header or separator not in header):
+            separator = "\t"
+        # As in `id, text`. Elsewhere a space at the start of a cell is part of its text.
+        spaced = 0 < header.count(separator) == header.count(f"{separator} ")
+        names: list[str] = []
+        for number, cells in _records(chain([header], stream), first, separator, spaced):
+            if not names:
+                names = _column_names(cells) if any(map(str.strip, cells)) else []
+            elif any(map(str.strip, cells[len(names) :])):
+                raise RefusedError(
+                    f"Line {number} of {file} has more cells than its first line, the header.",
+                    f"Start with the column names, and quote each cell that holds {separator!r}.",
+                )
+            else:
+                yield {
+                    name: cell.replace("\r\n", "\n")
+                    for name, cell in zip(names, cells, strict=False)
+                }
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    names = [cell if cell.strip() else f"{UNNAMED}{index}" for index, cell in enumerate(cells)]
+    return [f"{one}.{index}" if one in names[:index] else one for index, one in enumerate(names)]
+
+
+def _records(
+    lines: Iterator[str], first: int, separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record's line number and cells.
+
+    Spreadsheets and pandas quote the cells of a TSV; most other programs write quotes as plain
+    text. The first record that makes no sense as quoted shows that a file is of the second kind.
+    """
+    lines, unread = tee(lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    done, width = 0, 0
+    try:
+        for cells in reader:
+            raw = list(islice(unread, reader.line_num - done))
+            if separator == "\t" and len(cells) < sum(one.count("\t") + 1 for one in raw):
+                rows = [one.split("\t") for one in raw]
+                if width > 1 and all(len(row) == width and row[0] for row in rows):
+                    unread = chain(raw, unread)
+                    break
+            yield first + done, cells
+            done, width = reader.line_num, width or len(cells)
+        else:
+            return
+    except csv.Error as error:
+        if separator != "\t":
+            raise ValueError(f"the row at line {first + done} has a stray quote") from error
+    del reader, lines  # or `tee` would keep every later line for them
+    for number, line in enumerate(unread, start=first + done):
+        yield number, line.rstrip("\r\n").split("\t")

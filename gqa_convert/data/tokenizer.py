@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from gqa_convert import progress
 from gqa_convert.architectures.multimodal import text_model
 from gqa_convert.architectures.stock import quiet, stock_config
 from gqa_convert.checkpoint.companions import has_tokenizer
 from gqa_convert.checkpoint.documents import read_object
 from gqa_convert.checkpoint.source import Source
+from gqa_convert.data.chat_template import ChatTemplate
+from gqa_convert.data.conversations import Messages, Tools
 from gqa_convert.errors import RefusedError, first_line
 
-Messages = Sequence[dict[str, Any]]
 _PROBE = "The 12 quick foxes' naïve  代码:\n\tdef f(x): return x**2  # done!"
 
 
@@ -64,6 +66,7 @@ class Tokenizer:
                 f"The tokenizer of {source.name} does not load: {first_line(error)}.",
                 "Give it tokenizer files that stock transformers can read.",
             ) from error
+        self._template = ChatTemplate(self.backend.apply_chat_template)
         self._embedded = config.get_text_config().vocab_size
         marked = self.backend("a")["input_ids"][:1] != self.encode("a")[:1]
         # The token that starts every window, for a model that was trained to expect one.
@@ -84,26 +87,25 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids))
 
-    @property
+    @cached_property
     def chats(self) -> bool:
-        return bool(self.backend.chat_template)
+        """Whether `question` works. A job that needs no template goes on without a broken one."""
+        if not self.backend.chat_template:
+            return False
+        try:
+            self.question("Hello")
+        except RefusedError as error:
+            progress.note(f"{self._source.name} is treated as a base model. {error.cause}")
+            return False
+        return True
 
-    def render(self, messages: Messages, reply_follows: bool = False) -> str:
-        if not self.chats:
+    def render(self, messages: Messages, reply_follows: bool = False, tools: Tools = None) -> str:
+        if not self.backend.chat_template:
             raise RefusedError(
                 f"The data holds conversations, but {self._source.name} has no chat template.",
                 "Give plain text, or put a chat_template.jinja in the model's folder.",
             )
-        try:
-            text = self.backend.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply_follows
-            )
-        except Exception as error:  # a template can raise anything
-            raise RefusedError(
-                f"The chat template rejects a conversation: {first_line(error)}.",
-                "Check the roles and their order in the data.",
-            ) from error
-        return str(text)
+        return self._template.render(messages, reply_follows, tools)
 
     def opening(self, text: str) -> list[int]:
         """`text` as the start of a document."""
