@@ -51,6 +51,7 @@ class CheckPlan:
     lengths: EvalLengths
     seed: int
     device: torch.device
+    missing_original: str | None = None  # its name, if the reference only stands in for it
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Plan:
     max_shard_size: int
     finished: bool = False  # OUT is already this job's output, which is only gated and pushed
     push: PushPlan | None = None
+    unjudged: bool = False  # its heads are merged, and it is not measured against its original
     notes: Sequence[str] = ()  # on choices that were made for the user
 
     def calibration_tokens(self, target: ModelSpec) -> int:

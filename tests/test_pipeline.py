@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from test_work import Interrupter
-from tiny import cli, edit_json, read_json, same_weights
+from tiny import cli, edit_json, prose, read_json, same_weights, save_tiny, tensors
 
 import gqa_convert
 from gqa_convert import RefusedError
@@ -200,3 +201,42 @@ def test_python_arguments_of_the_wrong_type_are_refused(wrong):
 def test_python_counts_may_be_written_as_flags_are():
     settings = Convert("a", "b", kv_heads=2.0, uptrain_tokens="2k", max_shard_size=2e9, data=None)
     assert settings == Convert("a", "b", kv_heads=2, uptrain_tokens=2000, max_shard_size=2 * 10**9)
+
+
+@pytest.mark.parametrize("entry", ["~", "null", ""])
+def test_a_blank_entry_in_a_list_is_refused(entry, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"{RECIPE}data:\n  - a.txt\n  - {entry}\n")
+    with pytest.raises(RefusedError, match="has an empty entry"):
+        read_recipe(tmp_path / "r.yaml", {})
+
+
+def test_a_replay_gives_each_step_its_own_text(fitted, text, out, tmp_path):
+    (other := tmp_path / "other.txt").write_text(prose(3000, seed=5))
+    gqa_convert.uptrain(fitted, out, tokens=2000, data=other)
+    manifest, renamed = out / "gqa_convert.json", other.rename(tmp_path / "renamed.txt")
+    gqa_convert.run(manifest, out=tmp_path / "again", data=[renamed, text])
+    assert same_weights(tmp_path / "again.step1", fitted)
+    assert same_weights(tmp_path / "again", out)
+    renamed.write_text(prose(3000, seed=6))
+    with pytest.raises(RefusedError, match="steps had different text"):
+        gqa_convert.run(manifest, out=tmp_path / "third", data=[renamed, text])
+
+
+def test_a_replay_keeps_its_token_count_when_the_default_changes(llama, text, out, tmp_path):
+    gqa_convert.convert(llama, out, kv_heads=2, data=text, calibration_tokens=1536)
+    [step] = read_json(manifest := out / "gqa_convert.json")["steps"]
+    edit_json(
+        manifest, steps=[step | {"settings": step["settings"] | {"calibration_tokens": None}}]
+    )
+    assert gqa_convert.run(manifest, out=tmp_path / "again").calibration_tokens == 1536
+
+
+def test_a_sweep_in_which_all_collapse_fails(text, out, tmp_path):
+    source = save_tiny(tmp_path / "source", "llama")
+    weights = tensors(source)
+    weights["lm_head.weight"] *= 30
+    save_file(weights, source / "model.safetensors")
+    with pytest.raises(gqa_convert.GateError, match="collapses at every") as failure:
+        gqa_convert.sweep(source, out, method="random")
+    assert {one.quality.verdict for one in failure.value.result.points} == {"collapsed"}
+    assert (failure.value.result.recommended, out.exists()) == (None, False)

@@ -30,6 +30,15 @@ def steps(out):
     return read_json(Path(out, MANIFEST))["steps"]
 
 
+def is_kept(old, new):
+    """Whether every value is still there. A later release may add keys."""
+    if isinstance(old, dict):
+        return all(is_kept(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_kept, old, new))
+    return old == new
+
+
 def log(folder):
     return list(map(json.loads, Path(folder, "training_log.jsonl").read_text().splitlines()))
 
@@ -40,7 +49,7 @@ def test_an_output_opens_and_can_be_built_on(name):
     assert gqa_convert.evaluate(name, reference="source", data="prose.txt").kl > 0
     gqa_convert.uptrain(name, "more", tokens=999, teacher="source", data="prose.txt")
     for old, new in zip(steps(name), steps("more")[:-1], strict=True):
-        assert old.items() <= new.items()
+        assert is_kept(old, new)
 
 
 @pytest.mark.parametrize("name", ["mean", "fit", "default-fit"])

@@ -5,6 +5,7 @@ import resource
 import shutil
 from collections import namedtuple
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import pytest
 from filelock import FileLock
@@ -12,6 +13,9 @@ from tiny import cli, process, read_json, same_weights
 
 import gqa_convert
 from gqa_convert import RefusedError
+from gqa_convert.options import Convert
+from gqa_convert.planning.planner import plan_convert
+from gqa_convert.validation import option
 
 MEAN = {"kv_heads": 2, "method": "mean"}
 
@@ -191,3 +195,48 @@ def test_restart_discards_work(llama, text, out):
         gqa_convert.convert(llama, out, data=[text], max_kl=0, **MEAN)
     assert gqa_convert.convert(llama, out, kv_heads=1, method="first", restart=True).kv_heads == 1
     assert read_json(out / "config.json")["num_key_value_heads"] == 1
+
+
+@pytest.mark.parametrize(("method", "before"), [("fit", 0), ("fit", 512), ("mean", 0)])
+def test_more_uptraining_after_a_failed_gate_reuses_the_merge(
+    method, before, llama, text, out, tmp_path
+):
+    options = {"kv_heads": 2, "method": method, "data": text, "calibration_tokens": 1024}
+    with pytest.raises(gqa_convert.GateError):
+        gqa_convert.convert(llama, out, uptrain_tokens=before, max_kl=0, **options)
+    with gqa_convert.listening(Interrupter("Fitting", 0)):
+        gqa_convert.convert(llama, out, uptrain_tokens=2048, **options)
+    gqa_convert.convert(llama, tmp_path / "straight", uptrain_tokens=2048, **options)
+    assert same_weights(out, tmp_path / "straight")
+
+
+def test_unfinished_uptraining_is_not_dropped_for_other_settings(llama, text, out):
+    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Uptraining", 0.9)):
+        gqa_convert.convert(llama, out, data=text, uptrain_tokens=2048, **MEAN)
+    with pytest.raises(RefusedError, match="differs in --uptrain-tokens"):
+        gqa_convert.convert(llama, out, data=text, uptrain_tokens=4096, **MEAN)
+
+
+def test_an_option_that_a_later_release_adds_orphans_nothing(llama, text, out):
+    @dataclass(frozen=True)
+    class Later(Convert):
+        novelty: int = option(7, "A new option.")
+
+    with pytest.raises(gqa_convert.GateError):
+        gqa_convert.convert(llama, out, data=text, max_kl=0, **MEAN)
+    with pytest.raises(RefusedError, match="differs in --novelty"):
+        plan_convert(Later(llama, out, 8, data=text, **MEAN))
+    assert not plan_convert(Later(llama, out, data=text, **MEAN)).finished
+    gqa_convert.convert(llama, out, data=text, **MEAN)
+    assert plan_convert(Later(llama, out, data=text, **MEAN), "recipe").finished
+
+
+def test_overwrite_spares_a_file_added_in_a_subfolder(llama, out, tmp_path):
+    templates = shutil.copytree(llama, tmp_path / "source") / "additional_chat_templates"
+    templates.mkdir()
+    (templates / "tools.jinja").write_text("theirs")
+    for _ in range(2):
+        gqa_convert.convert(templates.parent, out, overwrite=True, **MEAN)
+    (out / templates.name / "mine.jinja").write_text("mine")
+    with pytest.raises(RefusedError, match=r"also holds additional_chat_templates/mine\.jinja,"):
+        gqa_convert.convert(templates.parent, out, overwrite=True, **MEAN)

@@ -12,6 +12,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GQA_CONVERT_CACHE") or Path(base) / "gqa-convert")
 
 
+def is_writable() -> bool:
+    folder = cache_folder()
+    return os.access(next(one for one in (folder, *folder.parents) if os.path.exists(one)), os.W_OK)  # noqa: PTH110
+
+
 def remember(kind: str, key: str, value: str) -> None:
     with suppress(OSError), atomically(cache_folder() / kind / key) as scratch:
         scratch.write_bytes(os.fsencode(value))

@@ -9,15 +9,16 @@ from gqa_convert.checkpoint.companions import matches
 from gqa_convert.checkpoint.documents import PARTIAL, require_creatable
 from gqa_convert.checkpoint.manifest import (
     MANIFEST,
+    SWEEP_MODELS,
     SWEEP_PLOT,
     SWEEP_SUMMARY,
     SWEEP_TABLE,
+    files_in,
     read_manifest,
 )
 from gqa_convert.errors import RefusedError
 
 LOCK = "gqa-convert.lock"
-_SWEEP_FILES = (SWEEP_SUMMARY, SWEEP_TABLE, SWEEP_PLOT, "model")
 _LITTER = (".DS_Store", "__pycache__", ".ipynb_checkpoints", f"*{PARTIAL}")
 
 
@@ -83,13 +84,15 @@ class Destination:
 
 
 def _added_to(output: Path) -> list[str]:
-    inner, written = [], list(_SWEEP_FILES)
-    if (output / MANIFEST).is_file():
-        written = [MANIFEST, *read_manifest(output / MANIFEST).files]
-    elif (output / "model").is_dir():
-        inner = [f"model/{name}" for name in _added_to(output / "model")]
-    others = {path.name for path in output.iterdir()} - set(written)
-    return sorted(name for name in others if not matches(name, _LITTER)) + inner
+    """The files, at any depth, that the output's own record does not list."""
+    others = set(files_in(output))
+    if not (output / MANIFEST).is_file():
+        others -= {SWEEP_SUMMARY, SWEEP_TABLE, SWEEP_PLOT}
+    for folder in ("", *SWEEP_MODELS):
+        if (output / folder / MANIFEST).is_file():
+            written = [MANIFEST, *read_manifest(output / folder / MANIFEST).files]
+            others -= {str(Path(folder, name)) for name in written}
+    return sorted(one for one in others if not any(matches(x, _LITTER) for x in Path(one).parts))
 
 
 def nearest_folder(path: Path) -> Path:

@@ -1,6 +1,7 @@
 """`gqa_convert.json`: where an output came from and what it measured. It holds no path."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
 SWEEP_TABLE = "sweep.csv"
 SWEEP_PLOT = "sweep.png"
+SWEEP_MODELS = ("model", "wide_model")
 FORMAT_VERSION = 1
 _LIBRARIES = ("gqa-convert", "torch", "transformers", "safetensors", "accelerate")
 
@@ -29,6 +31,15 @@ class Origin:
     identity: str
     on_hub: bool
     commit: str | None = None
+    contents: str | None = None  # of a local corpus: the hash of every byte
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ancestor:
+    origin: Origin
+    kv_heads: int
+    head_dim: int | None
+    cache_bytes_per_token: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +50,15 @@ class Step:
     data: list[Origin]
     tokens_learned: int  # 0 if `data` was only measured on
     plan: dict[str, Any] = field(default_factory=dict)  # what the settings were resolved to
+    text_records: list[str] = field(default_factory=list)  # see data/overlap.py
     teacher: Origin | None = None
     training: TrainingSummary | None = None
     versions: dict[str, str] = field(default_factory=lambda: _versions())  # noqa: PLW0108
+
+    @property
+    def learned_records(self) -> list[str]:
+        """An empty name stands for text that was learned and not recorded."""
+        return self.text_records or [""] * bool(self.tokens_learned and self.data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +73,13 @@ class Manifest:
     cache_bytes_per_token: int
     steps: list[Step]
     inherited_data: list[str]  # identities of the corpora that the source had learned from
+    inherited_records: list[str] = field(default_factory=list)
+    ancestor: Ancestor | None = None  # the original, where the source was itself converted
     earlier_sources: list[str] = field(default_factory=list)  # Hub repos behind the source
     files: list[str] = field(default_factory=list)  # what was written beside the manifest
     quality: Quality | None = None
+    weights_hash: str | None = None  # of what `quality` was measured on
+    reference: Origin | None = None  # and what it was measured against
     head_groups: list[list[list[int]]]  # for each layer and new KV head, the source's KV heads
 
     @property
@@ -66,27 +87,57 @@ class Manifest:
         return any(step.tokens_learned for step in self.steps)
 
     @property
-    def source_cache_bytes_per_token(self) -> int:
-        before = self.source_kv_heads * (self.source_head_dim or 1)
-        return self.cache_bytes_per_token * before // (self.kv_heads * (self.head_dim or 1))
+    def original(self) -> Ancestor:
+        """The model that this one descends from, before any heads were merged."""
+        ratio = (
+            self.source_kv_heads * (self.source_head_dim or 1),
+            self.kv_heads * (self.head_dim or 1),
+        )
+        return self.ancestor or Ancestor(
+            origin=self.source,
+            kv_heads=self.source_kv_heads,
+            head_dim=self.source_head_dim,
+            cache_bytes_per_token=self.cache_bytes_per_token * ratio[0] // ratio[1],
+        )
+
+    @property
+    def merged(self) -> bool:
+        return self.kv_heads != self.original.kv_heads
 
     @property
     def only_pooled(self) -> bool:
         return self.kv_heads != self.source_kv_heads and not self.learned
 
     @property
+    def compared_with(self) -> Origin | None:
+        """The reference of `quality`. Where unrecorded, it was the teacher or the source."""
+        if self.quality is None or self.quality.reference_perplexity is None:
+            return None
+        return self.reference or self.steps[-1].teacher or self.source
+
+    @property
+    def judged_against_original(self) -> bool:
+        reference = self.compared_with
+        return reference is not None and reference.identity == self.original.origin.identity
+
+    @property
     def hub_sources(self) -> list[str]:
-        origins = [self.source, *(step.teacher for step in self.steps)]
-        return [*self.earlier_sources, *(one.name for one in origins if one and one.on_hub)]
+        origins = [self.source, self.original.origin, *(step.teacher for step in self.steps)]
+        return sorted({*self.earlier_sources, *(one.name for one in origins if one and one.on_hub)})
 
     @property
     def learned_from(self) -> set[str]:
         own = {one.identity for step in self.steps if step.tokens_learned for one in step.data}
         return own | set(self.inherited_data)
 
+    @property
+    def learned_records(self) -> list[str]:
+        inherited = self.inherited_records or [""] * bool(self.inherited_data)
+        return [*inherited, *(name for step in self.steps for name in step.learned_records)]
+
     def complete(self, folder: Path) -> "Manifest":
         """Write it as the last file of a new output."""
-        manifest = replace(self, files=sorted(path.name for path in folder.iterdir()))
+        manifest = replace(self, files=sorted(files_in(folder)))
         manifest.write(folder)
         return manifest
 
@@ -97,6 +148,14 @@ class Manifest:
         return asdict(self, dict_factory=_strict_json)
 
 
+def files_in(folder: Path) -> list[str]:
+    return [
+        str(one.relative_to(folder))
+        for one in folder.rglob("*")
+        if one.is_symlink() or not one.is_dir()
+    ]
+
+
 def begin_manifest(source: "Source", **shapes: Any) -> Manifest:
     """The manifest of something made from `source`, before its first step."""
     earlier = manifest_of(source)
@@ -105,6 +164,8 @@ def begin_manifest(source: "Source", **shapes: Any) -> Manifest:
         licence=earlier.licence if earlier else licence_of(source.store),
         steps=[],
         inherited_data=sorted(earlier.learned_from) if earlier else [],
+        inherited_records=earlier.learned_records if earlier else [],
+        ancestor=earlier.original if earlier and earlier.merged else None,
         earlier_sources=earlier.hub_sources if earlier else [],
         head_groups=[],
         **shapes,
@@ -139,6 +200,10 @@ def read_manifest(path: Path) -> Manifest:
 
 def manifest_of(source: "Source") -> Manifest | None:
     return read_manifest(source.store.file(MANIFEST)) if MANIFEST in source.store.names else None
+
+
+def manifests_of(sources: Iterable["Source"]) -> list[Manifest]:
+    return [manifest for manifest in map(manifest_of, sources) if manifest]
 
 
 def _strict_json(items: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Opens a folder or a Hub id as a `Checkpoint`, from its config and headers."""
 
-import hashlib
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gqa_convert.checkpoint.cache import recall, remember
-from gqa_convert.checkpoint.companions import companion_names
+from gqa_convert.checkpoint.companions import companion_names, has_tokenizer
 from gqa_convert.checkpoint.documents import FETCH_AGAIN, digest, read_object
+from gqa_convert.checkpoint.hashes import file_hashes, probe
 from gqa_convert.checkpoint.header import require_real_file
 from gqa_convert.checkpoint.stores import FileStore, gguf_refusal, open_store
 from gqa_convert.checkpoint.tensors import Checkpoint, Config, LazyTensor
 from gqa_convert.errors import RefusedError
 
-_PROBES = 256
+_COMPUTING_KEY = re.compile(
+    r"^rope_|^(model_type|layer_types|text_config|hidden_act\w*|activation\w*)$"
+)
+_DECODING_KEY = re.compile(r"token_id$|^use_cache$")
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,14 @@ class Source:
         """As fine as `stamp`, but the same for a fresh copy. The first call reads every byte."""
         if self.store.commit:
             return self.identity
-        if (known := recall("hashes", stamp := self.stamp)) is None:
-            with ThreadPoolExecutor() as pool:
-                known = digest(self.config, list(pool.map(_file_hash, self._files)))
-            remember("hashes", stamp, known)
-        return known
+        return digest(self.config, file_hashes(self._files))
+
+    @property
+    def weights_hash(self) -> str:
+        """Stands for all that a measurement depends on. It is the same for a published copy."""
+        names = [*self.shards, *sorted(name for name in self.store.names if has_tokenizer([name]))]
+        hashes = file_hashes(self.store.folder / name for name in names)
+        return digest(_computation(self.config), self.index, hashes)
 
     @property
     def _files(self) -> list[Path]:
@@ -82,20 +88,14 @@ class Source:
         return [path for name in names if (path := self.store.folder / name).is_file()]
 
 
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def probe(path: Path) -> str:
-    """A hash of a file's size and of evenly spaced pieces of it: all of it, up to 1 MiB."""
-    size = path.stat().st_size
-    hashed = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        for offset in range(0, size, max(size // _PROBES, 4096)):
-            file.seek(offset)
-            hashed.update(file.read(4096))
-    return hashed.hexdigest()[:24]
+def _computation(config: Config) -> Config:
+    """The entries of a config that can change a model's predictions, unlike paths and notes."""
+    return {
+        key: _computation(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if _COMPUTING_KEY.search(key)
+        or (isinstance(value, int | float) and not _DECODING_KEY.search(key))
+    }
 
 
 def open_source(location: str | Path, revision: str | None = None) -> Source:

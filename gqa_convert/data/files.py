@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gqa_convert.checkpoint.documents import digest
-from gqa_convert.checkpoint.source import probe
+from gqa_convert.checkpoint.hashes import probe
 from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import GqaError, RefusedError, first_line
 

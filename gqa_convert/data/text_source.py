@@ -1,13 +1,15 @@
 """`TextSource`: a job's text, from `--data` or sampled, split into validation and train."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from gqa_convert.architectures.model import Model
+from gqa_convert.checkpoint.manifest import Manifest
+from gqa_convert.data import overlap
 from gqa_convert.data.corpus import HELD_OUT, HELD_OUT_SHARE, Corpus
 from gqa_convert.data.files import DataFiles, starts_alike
 from gqa_convert.data.sampling import ModelSamples
@@ -25,6 +27,7 @@ class TextSource:
     train: Sequence[Reader]
     samples: ModelSamples | None = None
     reserved: bool = True  # whether some validation split stops where learning starts
+    filtered: bool = False  # whether text that a model learned earlier is left out of validation
 
     @property
     def sampled(self) -> bool:
@@ -53,6 +56,7 @@ class TextSource:
         if sum(map(len, parts)) < count * length:
             found = sum(len(read(count * length)) for read in self.validation)
             limit = f" (its first quarter, at most {HELD_OUT:,})" if self.reserved else ""
+            limit += " that the model has not learned" * self.filtered
             raise RefusedError(
                 f"{self.label} has {found:,} held-out tokens{limit}, "
                 f"and {count} windows of {length} need {count * length:,}.",
@@ -66,6 +70,20 @@ class TextSource:
     def train_tokens(self, count: int) -> Tensor:
         """Up to `count` tokens that may be learned from."""
         return torch.cat([torch.empty(0, dtype=torch.int32), *_share_out(self.train, count, 1)])
+
+    def record_learned(self, tokens: Tensor) -> list[str]:
+        """Notes the user's text that a model has learned. Returns the names for its manifest."""
+        return (
+            [] if self.sampled else [overlap.record_learned(tokens, self.tokenizer.separator[-1])]
+        )
+
+    def learned_share(self, count: int, length: int, manifests: Sequence[Manifest]) -> float | None:
+        """Of the validation windows. None if a record of learned text is not on this machine."""
+        records = [name for manifest in manifests for name in manifest.learned_records]
+        known, complete = overlap.recall_learned([] if self.sampled else records)
+        scored = self.validation_windows(count, length).flatten()
+        share = overlap.covered(scored, known, self.tokenizer.separator[-1]).double().mean()
+        return float(share) if complete else None
 
     def unseen_tokens(self, count: int, used: int, validation: int) -> Tensor:
         """Like `train_tokens`, but past the first `used` tokens as far as the text allows."""
@@ -106,21 +124,36 @@ def corpus_source(
     data: Sequence[DataFiles],
     column: str | None,
     tokenizer: Tokenizer,
-    learned: Collection[str] | None = None,
+    manifests: Sequence[Manifest] = (),
+    learns: bool = True,
 ) -> TextSource:
-    """`learned` names the corpora that a model has learned from; None means all of them.
+    """Validation leaves out what the models of `manifests` learned, and train what is validated.
 
-    Any other corpus is held out whole.
+    Unless the job learns, a corpus that none of them learned from is held out whole.
     """
-    validation: list[Reader] = []
-    train: list[Reader] = []
-    for one in data:
-        corpus = Corpus(one, column, tokenizer)
-        if learned is None or any(starts_alike(one.identity, other) for other in learned):
-            validation.append(corpus.validation)
-            train.append(corpus.train)
-        else:
-            validation.append(corpus.first)
+    corpora, separator = [Corpus(one, column, tokenizer) for one in data], tokenizer.separator[-1]
+    records = [name for manifest in manifests for name in manifest.learned_records]
+    identities = [name for manifest in manifests for name in manifest.learned_from]
+
+    @cache
+    def held_out() -> overlap.Hashes:
+        return overlap.union(
+            [overlap.span_hashes(x.validation(HELD_OUT), separator) for x in corpora]
+        )
+
+    def excluding(corpus: Corpus, read: Reader, known: Callable[[], overlap.Hashes]) -> Reader:
+        start = partial(corpus.first, HELD_OUT * HELD_OUT_SHARE)
+        usual = cache(lambda: overlap.boilerplate(start(), separator))
+        return overlap.Excluding(read, known, usual, separator)
+
+    learned = cache(lambda: overlap.recall_learned(records)[0])
+    validation, train = [], []
+    for corpus in corpora:
+        split = learns or any(starts_alike(corpus.data.identity, one) for one in identities)
+        read = corpus.validation if split else corpus.first
+        validation.append(excluding(corpus, read, learned) if records else read)
+        train += [excluding(corpus, corpus.train, held_out)] if split else []
+    label = ", ".join(one.name for one in data)
     return TextSource(
-        tokenizer, ", ".join(one.name for one in data), validation, train, reserved=bool(train)
+        tokenizer, label, validation, train, reserved=bool(train), filtered=bool(records)
     )

@@ -1,12 +1,15 @@
 """Measures models against one reference, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from gqa_convert import progress
+from gqa_convert.architectures.model import Model
+from gqa_convert.checkpoint.manifest import manifests_of
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.suite import EvalSuite, build_suite
@@ -65,11 +68,25 @@ class Evaluator:
 
 
 @contextmanager
-def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterator[Evaluator]:
+def evaluating(
+    check: CheckPlan, scratch: Path, long_scored: int = 0
+) -> Iterator[Callable[[Model], Quality]]:
     """`long_scored` caps the scored text of the long window, by default at the short windows'."""
     suite = build_suite(
         check.text, check.lengths, long_scored or check.lengths.held_out, check.seed
     )
     reference = check.reference.fetched().as_saved if check.reference else None
     with open_activation_store(scratch, check.device) as store:
-        yield Evaluator(suite, reference, check.device, store)
+        evaluator = Evaluator(suite, reference, check.device, store)
+
+        def measure(model: Model) -> Quality:
+            quality, lengths = evaluator.measure(model.as_saved), check.lengths
+            manifests = manifests_of(one.source for one in (model, check.reference) if one)
+            share = check.text.learned_share(lengths.windows, lengths.seq_len, manifests)
+            # Staying close to a stand-in says nothing about the original, but collapsing does.
+            unknown = check.missing_original and quality.verdict != "collapsed"
+            return replace(
+                quality, learned_share=share, verdict=None if unknown else quality.verdict
+            )
+
+        yield measure

@@ -1,25 +1,48 @@
 """What a published model may claim about itself, and whether it is fit to publish."""
 
-from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, manifest_of
+from dataclasses import replace
+
+from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, Origin, manifest_of
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.errors import RefusedError
 
+_ALLOW = "or add --allow-poor to push it all the same."
+
 
 def manifest_to_publish(source: Source) -> Manifest:
+    """Without figures of other weights, or any hash against which text could be tested."""
     if (manifest := manifest_of(source)) is None:
         raise RefusedError(f"{source.name} has no {MANIFEST}.", "Give an output of gqa-convert.")
-    return manifest
+
+    def unhashed(data: Origin) -> Origin:
+        return data if data.on_hub else replace(data, identity="", contents=None)
+
+    steps = [
+        replace(one, fingerprint="", data=[*map(unhashed, one.data)]) for one in manifest.steps
+    ]
+    changed = manifest.weights_hash and manifest.weights_hash != source.weights_hash
+    return replace(
+        manifest,
+        steps=steps,
+        inherited_data=[""] * len(manifest.inherited_data),
+        quality=None if changed else manifest.quality,
+    )
 
 
 def unmeasured() -> RefusedError:
     return RefusedError(
-        "A model that was pooled but neither measured nor uptrained most likely talks nonsense.",
-        "Use --method fit, or add --allow-poor to push it all the same.",
+        "A model with merged heads that is not measured against its original may talk nonsense.",
+        f"Use --method fit or a gate, with the original at hand, {_ALLOW}",
     )
 
 
 def require_usable(manifest: Manifest) -> None:
-    if manifest.quality is None and manifest.only_pooled:
-        raise unmeasured()
+    if manifest.quality is None and manifest.weights_hash:
+        raise RefusedError(
+            "The weights, config or vocabulary have changed since this model was measured.",
+            f"Run the job that made it with --push, which measures it again, {_ALLOW}",
+        )
     if manifest.quality is not None and manifest.quality.verdict == "collapsed":
-        raise RefusedError("This model has collapsed.", "Uptrain it, or add --allow-poor.")
+        raise RefusedError("This model has collapsed.", f"Uptrain it, {_ALLOW}")
+    if manifest.merged and not manifest.judged_against_original:
+        raise unmeasured()

@@ -11,7 +11,7 @@ _FIRST_UPTRAINING = 2 * 10**6
 
 
 def advice(options: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool) -> list[str]:
-    if manifest.kv_heads == manifest.source_kv_heads and not manifest.learned:
+    if not manifest.merged and not manifest.learned:
         return ["No heads were merged, so this is the source's function in a new folder."]
     notes = ["LoRA adapters made for the source no longer apply."]
     quality, trained = manifest.quality, manifest.steps[-1].training
@@ -36,4 +36,6 @@ def advice(options: Convert | Uptrain, manifest: Manifest, folder: Path, passed:
         )
     elif quality is not None and quality.verdict in ("degraded", "collapsed"):
         notes.append(f"To improve it, run: {uptrain}")
+    if not passed and isinstance(options, Convert):
+        notes.append("Or repeat the job with more --uptrain-tokens, which reuses the merged heads.")
     return notes

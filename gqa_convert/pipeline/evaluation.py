@@ -1,12 +1,14 @@
 """`eval`: quality beside a reference, and the gates."""
 
+import tempfile
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 
 from gqa_convert.architectures.model import Model, model_at
-from gqa_convert.checkpoint.cache import cache_folder
-from gqa_convert.checkpoint.manifest import manifest_of
+from gqa_convert.checkpoint.cache import cache_folder, is_writable
+from gqa_convert.checkpoint.manifest import manifests_of
 from gqa_convert.data import prompts as builtin
 from gqa_convert.data.files import find_data
 from gqa_convert.data.text_source import corpus_source, sampled_source
@@ -48,9 +50,8 @@ def evaluate(options: Evaluate) -> Evaluation:
             )
 
     if data:
-        manifests = [manifest_of(one.source) for one in models]
-        learned = {name for manifest in manifests if manifest for name in manifest.learned_from}
-        text_source = corpus_source(data, options.text_column, tokenizer, learned)
+        manifests = manifests_of(one.source for one in models)
+        text_source = corpus_source(data, options.text_column, tokenizer, manifests, learns=False)
     else:
         text_source = sampled_source(models[-1], tokenizer, options.seed, device)
     text_source.prepare(max(lengths.held_out, lengths.context), 0)
@@ -58,8 +59,10 @@ def evaluate(options: Evaluate) -> Evaluation:
         CheckPlan(reference, text_source, lengths, options.seed, device),
         [one.fetched() for one in models],
     )
-    with evaluating(check, cache_folder(), lengths.context) as evaluator:
-        quality = evaluator.measure(models[0].as_saved)
+    # The temporary folder is the second choice, as it is often held in memory.
+    scratch = cache_folder() if is_writable() else Path(tempfile.gettempdir())
+    with evaluating(check, scratch, lengths.context) as measure:
+        quality = measure(models[0])
 
     result = Evaluation(
         **vars(quality),

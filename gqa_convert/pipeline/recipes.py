@@ -77,6 +77,10 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         if key in values:
             raise RefusedError(f"{path} sets {key} twice.", _FIX)
         listed = isinstance(node, yaml.SequenceNode)
+        if listed and any(one.tag.endswith(":null") for one in node.value):
+            raise RefusedError(
+                f"The list {key} in {path} has an empty entry.", "Fill it in, or remove it."
+            )
         values[key] = [scalar(one) for one in node.value] if listed else scalar(node)
         if node.tag.endswith(":null"):
             values[key] = None

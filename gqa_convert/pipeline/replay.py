@@ -1,17 +1,20 @@
 """`run`: does what a recipe says, or repeats the steps in an output's manifest."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import Manifest, Origin, Step, read_manifest
+from gqa_convert.data.files import find_data
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Convert, Location, Run, Uptrain
 from gqa_convert.pipeline.recipes import options_from, read_recipe
 from gqa_convert.pipeline.reporting import check_report, reporting
 from gqa_convert.pipeline.runner import make_model
 from gqa_convert.planning.fingerprint import NOT_RECORDED
-from gqa_convert.planning.origins import locate_data, locate_model
+from gqa_convert.planning.origins import is_same_data, locate_data, locate_model
 from gqa_convert.planning.planner import Role
 from gqa_convert.results import Output
 
@@ -43,14 +46,14 @@ def _steps(manifest: Manifest, path: Path, flags: dict[str, Any]) -> list[Conver
     if "out" not in flags:
         raise RefusedError("A manifest holds no paths.", "Add --out.")
     jobs: list[Convert | Uptrain] = []
-    for number, step in enumerate(manifest.steps, start=1):
+    corpora = _data_of_steps(manifest, flags.get("data", ()))
+    for number, (step, data) in enumerate(zip(manifest.steps, corpora, strict=True), start=1):
         # Manifests come from strangers, so one must not be able to push or to write anywhere.
         if foreign := sorted(step.settings.keys() & NOT_RECORDED):
             raise RefusedError(
                 f"{path} sets {', '.join(foreign)}, which no real manifest does.",
                 "Get it again from its output, or write a YAML recipe.",
             )
-        data = flags.get("data") or [_found(locate_data(one), one, "--data") for one in step.data]
         values = step.settings | flags | {"data": data}
         if jobs:
             values["model"] = jobs[-1].out
@@ -66,6 +69,37 @@ def _steps(manifest: Manifest, path: Path, flags: dict[str, Any]) -> list[Conver
         else:
             jobs.append(options_from(Convert, values, path))
     return jobs
+
+
+def _data_of_steps(manifest: Manifest, given: Sequence[Location]) -> list[list[Location]]:
+    """Gives each step the corpora that it had. `given` are known by content, in any order."""
+    offered = {place: find_data(place) for place in given}
+
+    def among_given(origin: Origin) -> Location | None:
+        # A published manifest has no hashes, so there only the name is left to go by.
+        found = [
+            place
+            for place, data in offered.items()
+            if (is_same_data(data, origin) if origin.identity else data.name == origin.name)
+        ]
+        return found[0] if found and (origin.identity or len(found) == 1) else None
+
+    places = {origin: among_given(origin) for step in manifest.steps for origin in step.data}
+    if others := [str(place) for place in given if place not in places.values()]:
+        if len({tuple(step.data) for step in manifest.steps}) > 1:
+            names = ", ".join(origin.name for origin in places)
+            raise RefusedError(
+                f"The steps had different text, and none had {', '.join(others)}.",
+                f"Give the text that they had ({names}), or run each step with its own --data.",
+            )
+        progress.note(
+            f"The manifest does not know {', '.join(others)}, so the weights will differ."
+        )
+        return [list(given)] * len(manifest.steps)
+    return [
+        [_found(places[one] or locate_data(one), one, "--data") for one in step.data]
+        for step in manifest.steps
+    ]
 
 
 def _teacher(step: Step, manifest: Manifest, inherited: bool, dry_run: bool) -> Location | None:

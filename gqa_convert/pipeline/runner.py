@@ -62,15 +62,15 @@ def make_model(
 def _preflight(plan: Plan, options: Convert | Uptrain) -> Output:
     """Checks the disk and the Hub, and returns the result as far as the plan tells it."""
     model, [target], publication = plan.model, plan.targets, None
-    source = ((plan.check and plan.check.reference) or model).spec
+    teacher = plan.distill.teacher if plan.distill else None
+    source = (teacher or model).spec
     if not plan.finished:
         require_space(plan)
     if plan.push:
         from gqa_convert.hub.upload import check_before_work
 
         repos = [one.store.repo for one in plan.fingerprint.sources if one.store.repo]
-        unmeasured = plan.check is None and target != source
-        publication = check_before_work(plan.push, repos, unmeasured, plan.finished)
+        publication = check_before_work(plan.push, repos, plan.unjudged, plan.finished)
     config, size = target.configured(model.checkpoint.config), model.checkpoint.itemsize
     return Output(
         model=model.source.name,

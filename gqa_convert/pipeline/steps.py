@@ -9,9 +9,15 @@ from gqa_convert import progress
 from gqa_convert.architectures.model import Model, model_at
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.cache import remember_path
-from gqa_convert.checkpoint.manifest import Manifest, begin_manifest, manifest_of, origin_of
+from gqa_convert.checkpoint.manifest import (
+    Ancestor,
+    Manifest,
+    begin_manifest,
+    manifest_of,
+    origin_of,
+)
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, TRAINING, WorkFolder
-from gqa_convert.plan import DistillPlan, FitPlan, Plan, PoolPlan
+from gqa_convert.plan import CheckPlan, DistillPlan, FitPlan, Plan, PoolPlan
 from gqa_convert.stages.pool import MergedHeads, pool_heads
 
 
@@ -56,7 +62,12 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
     if not model.source.store.repo:
         remember_path(model.source.identity, model.source.store.folder)
     tokens = plan.calibration_tokens(merged.target)
-    step = plan.fingerprint.step(tokens_learned=tokens, plan=plan.summary)
+    records = []
+    if isinstance(fit := plan.merge, FitPlan) and tokens:
+        records = fit.check.text.record_learned(
+            fit.check.text.train_tokens(fit.mixture.text_tokens)
+        )
+    step = plan.fingerprint.step(tokens_learned=tokens, plan=plan.summary, text_records=records)
     manifest = replace(_new_manifest(model, merged.target), steps=[step], head_groups=merged.groups)
     with work.staging(name) as folder:
         model.save(merged.checkpoint, folder, plan.max_shard_size)
@@ -69,19 +80,22 @@ def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder)
 
     manifest = manifest_of(student.source) or _new_manifest(student, student.spec)
     learned = sum(step.tokens_learned for step in manifest.steps)
-    checkpoint, summary = distill(student, stage, learned, work)
+    checkpoint, summary, records = distill(student, stage, learned, work)
     # The merge and the uptraining of one `convert` are one step.
     earlier, calibrated = ([], learned) if plan.merge else (manifest.steps, 0)
+    records += manifest.steps[-1].learned_records if plan.merge else []
     step = plan.fingerprint.step(
         tokens_learned=calibrated + stage.mixture.total,
         plan=plan.summary,
         teacher=origin_of(stage.teacher.source) if stage.teacher and not plan.merge else None,
         training=summary,
+        text_records=records,
     )
     with work.staging(MODEL) as folder:
         student.save(checkpoint, folder, plan.max_shard_size)
         shutil.copyfile(work.path(TRAINING) / LOG, folder / LOG)
-        return replace(manifest, steps=[*earlier, step], quality=None).complete(folder)
+        unmeasured = replace(manifest, quality=None, weights_hash=None, reference=None)
+        return replace(unmeasured, steps=[*earlier, step]).complete(folder)
 
 
 def _new_manifest(model: Model, target: ModelSpec) -> Manifest:
@@ -96,15 +110,40 @@ def _new_manifest(model: Model, target: ModelSpec) -> Manifest:
 
 
 def measured(plan: Plan, outputs: Mapping[Path, Manifest], work: WorkFolder) -> list[Manifest]:
-    """The manifests with their figures. The reference runs once, and only if some lack them."""
-    manifests = dict(outputs)
-    lacking = [folder for folder, manifest in outputs.items() if manifest.quality is None]
-    if lacking and plan.check:
+    """The manifests, with figures only of the weights that are in their folders now.
+
+    The reference runs once, and only if some output has to be measured.
+    """
+    manifests, check = dict(outputs), plan.check
+    for folder, manifest in outputs.items():
+        if manifest.quality and manifest.weights_hash != model_at(folder).source.weights_hash:
+            manifests[folder] = replace(manifest, quality=None)
+            progress.note(f"The figures stored in {folder} cannot be shown to be of its weights.")
+    lacking = [folder for folder, manifest in manifests.items() if manifest.quality is None]
+    if lacking and check:
         from gqa_convert.evaluation.evaluator import evaluating
 
-        with evaluating(plan.check, work.scratch) as evaluator:
+        with evaluating(check, work.scratch) as measure:
             for folder in lacking:
-                quality = evaluator.measure(model_at(folder).as_saved)
-                manifests[folder] = replace(outputs[folder], quality=quality)
+                model, manifest = model_at(folder), _with_reference(outputs[folder], check)
+                weights_hash = model.source.weights_hash
+                manifests[folder] = replace(
+                    manifest, quality=measure(model), weights_hash=weights_hash
+                )
                 manifests[folder].write(folder)
     return list(manifests.values())
+
+
+def _with_reference(manifest: Manifest, check: CheckPlan) -> Manifest:
+    if check.reference is None:
+        return manifest
+    origin, spec = origin_of(check.reference.source), check.reference.spec
+    # The line of descent may go further back than an earlier manifest recorded.
+    further = origin.identity != manifest.original.origin.identity and not check.missing_original
+    if manifest.merged and further:
+        cache = spec.cache_bytes_per_token(check.reference.checkpoint.itemsize)
+        shape = {"kv_heads": spec.kv_heads, "head_dim": spec.head_dim}
+        manifest = replace(
+            manifest, ancestor=Ancestor(origin=origin, cache_bytes_per_token=cache, **shape)
+        )
+    return replace(manifest, reference=origin)

@@ -65,18 +65,24 @@ def sweep(options: Sweep) -> SweepResult:
         resume(plan, work)
         points = _points(plan, work)
         chosen, reason = recommend(points, result.source_cache_bytes_per_token, bool(plan.gates))
+        passed = all(gate.passed for gate in chosen.gates)
         result = replace(
             result,
             source_decode_tokens_per_second=_speed(model.fetched(), plan.check, work),
             points=points,
-            recommended=chosen.kv_heads,
+            recommended=chosen.kv_heads if passed else None,
             reason=reason,
             seconds=time.monotonic() - start,
         )
         _write(result, work)
-        if not all(gate.passed for gate in chosen.gates):
+        if not passed:
             kept = f"The tables are in {work.path(_FINISHED)}; other gates reuse the models."
-            raise GateError("No number of KV heads passes the gates.", kept, result)
+            cause = "No number of KV heads passes the gates."
+            raise GateError(
+                cause if plan.gates else "The model collapses at every number of KV heads.",
+                kept,
+                result,
+            )
         work.publish(_FINISHED)
     return result
 
@@ -97,7 +103,7 @@ def _points(plan: Plan, work: WorkFolder) -> list[SweepPoint]:
             cache_bytes_per_token=manifest.cache_bytes_per_token,
             decode_tokens_per_second=_speed(model_at(folder), plan.check, work),
             quality=manifest.quality,
-            gates=apply_gates(plan.gates, manifest.quality),
+            gates=apply_gates(plan.gates, manifest.quality, reject_collapse=True),
         )
         for folder, manifest in zip(folders, manifests, strict=True)
         if manifest.quality
@@ -129,7 +135,7 @@ def recommend(points: list[SweepPoint], source_bytes: int, gated: bool) -> tuple
     )
     alive = [one for one in points if one.quality.verdict != "collapsed"]
     if not alive:
-        return points[0], f"{warning} All collapsed, so none is usable; this is the largest."
+        return points[0], f"{warning} All collapsed, so none is usable."
 
     def loss(point: SweepPoint) -> float:
         return max(math.log(point.quality.perplexity_ratio or 1), 0)
@@ -158,9 +164,10 @@ def _write(result: SweepResult, work: WorkFolder) -> None:
                 table.writerow([*(getattr(point, name) for name in own), *figures])
         draw(result, folder / SWEEP_PLOT)
         # Linked, not moved, so that a kill before the last rename loses no model.
-        shutil.copytree(
-            work.path(_name(result.recommended or 0)), folder / MODEL, copy_function=_link
-        )
+        if result.recommended:
+            shutil.copytree(
+                work.path(_name(result.recommended)), folder / MODEL, copy_function=_link
+            )
 
 
 def _link(source: str, target: str) -> None:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gqa_convert.checkpoint.cache import remember_path
 from gqa_convert.checkpoint.documents import digest
+from gqa_convert.checkpoint.hashes import PROBED_WHOLE
 from gqa_convert.checkpoint.manifest import MANIFEST, Origin, Step, read_manifest
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.checkpoint.work import MODEL, TRAINING, WorkFolder
 from gqa_convert.data.files import DataFiles
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Gates, Job, Publishing, Training
+from gqa_convert.planning.origins import data_origin
 from gqa_convert.validation import flag
 
 # These never change the weights. Inputs are left out too: they are known by their contents.
@@ -22,7 +25,7 @@ NOT_RECORDED = {
     *("overwrite", "restart", "dry_run"),
 }
 _UPTRAINING = {"uptrain_tokens", *(item.name for item in fields(Training))}
-_SOURCE = "its source"
+_SOURCE, _TEXT = "its source", "its text"
 
 
 @dataclass(frozen=True)
@@ -57,22 +60,34 @@ class Fingerprint:
             "data": [one.identity for one in self.data],
         }
 
+    @cached_property
+    def _corpora(self) -> list[Origin]:
+        return [data_origin(one) for one in self.data]
+
     @property
     def record(self) -> dict[str, Any]:
-        return self._inputs | self.settings
+        return self._inputs | {_TEXT: [one.contents for one in self._corpora]} | self.settings
 
     def made(self, out: Path) -> bool:
         if not (out / MANIFEST).is_file():
             return False
         step = read_manifest(out / MANIFEST).steps[-1]
         same = self.defaults | step.settings == self.settings
-        return same and step.fingerprint == digest(self._inputs | step.settings)
+        if not same or step.fingerprint != digest(self._inputs | step.settings):
+            return False
+        if any(one.contents for one in step.data):
+            return [one.contents for one in step.data] == [one.contents for one in self._corpora]
+        # Without hashes, only its age shows that a large file was not edited in an unread place.
+        files = [file.stat() for one in self.data for file in one.files]
+        written = (out / MANIFEST).stat().st_mtime
+        return all(one.st_size <= PROBED_WHOLE or one.st_mtime <= written for one in files)
 
     def check_work(self, work: WorkFolder) -> bool:
         """Refuses another job's work. True if only its uptraining differs, and may be redone."""
         if (saved := work.job()) is None:
             return False
-        earlier, ours = self.defaults | saved, self.record
+        ours = self.record
+        earlier = self.defaults | {_TEXT: ours[_TEXT]} | saved
         if earlier.get(_SOURCE) == [source.stamp for source in self.sources]:
             earlier[_SOURCE] = ours[_SOURCE]
         changed = [key for key in ours | earlier if ours.get(key) != earlier.get(key)]
@@ -91,15 +106,14 @@ class Fingerprint:
 
     def step(self, **outcome: Any) -> Step:
         """This job as an entry of a manifest."""
-        data = [Origin(name=x.name, identity=x.identity, on_hub=x.path is None) for x in self.data]
         for one in self.data:
             if one.path is not None:
                 remember_path(one.identity, one.path)
-        fingerprint = digest(self.record)
+        fingerprint = digest(self._inputs | self.settings)
         return Step(
             command=self.command,
             settings=self.settings,
             fingerprint=fingerprint,
-            data=data,
+            data=self._corpora,
             **outcome,
         )

@@ -8,9 +8,18 @@ from typing import Any, Literal
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model, model_at, open_model
 from gqa_convert.architectures.spec import ModelSpec
+from gqa_convert.checkpoint.cache import cache_folder, is_writable
 from gqa_convert.checkpoint.destination import Destination
 from gqa_convert.checkpoint.documents import read_object
-from gqa_convert.checkpoint.manifest import SWEEP_SUMMARY, Manifest, manifest_of
+from gqa_convert.checkpoint.manifest import (
+    MANIFEST,
+    SWEEP_SUMMARY,
+    Manifest,
+    Origin,
+    manifest_of,
+    manifests_of,
+    read_manifest,
+)
 from gqa_convert.checkpoint.work import MODEL, WorkFolder
 from gqa_convert.data.files import DataFiles, find_data
 from gqa_convert.errors import RefusedError
@@ -18,7 +27,7 @@ from gqa_convert.options import Convert, Effort, Job, Sweep, Uptrain
 from gqa_convert.plan import CheckPlan, DistillPlan, Plan, PoolPlan, PushPlan
 from gqa_convert.planning import budgets, resources, shapes
 from gqa_convert.planning.fingerprint import Fingerprint
-from gqa_convert.planning.origins import locate_model
+from gqa_convert.planning.origins import locate_model, locate_original
 from gqa_convert.results import Needs
 
 # A recipe accepts its own finished output. So does a step on the way, which may also be collapsed.
@@ -51,7 +60,7 @@ def plan_convert(
     plan = _with_merge(plan, options, measures, max(tokens, 0))
     if plan.check and options.uptrain_tokens:
         plan = _with_distill(plan, options, options.uptrain_tokens, model, plan.check)
-    return replace(plan, rejects_collapse=learns and role != "step", notes=notes)
+    return replace(plan, rejects_collapse=learns and role != "step", notes=[*notes, *plan.notes])
 
 
 def plan_uptrain(options: Uptrain, role: Role = "command") -> Plan:
@@ -62,9 +71,8 @@ def plan_uptrain(options: Uptrain, role: Role = "command") -> Plan:
     teacher = teacher.in_class_of(model.spec) if teacher else None
     models = [model, teacher] if teacher else [model]
     plan = _claimed(_empty_plan("uptrain", options, models, [model.spec], data), options, role)
-    # The user's text goes through the student's chat template, which a teacher need not have.
-    check = _plan_check(plan, options, "normal", teacher, model if data else models[-1])
-    plan = replace(plan, check=check, rejects_collapse=role != "step")
+    plan, check = _with_check(plan, options, "normal", teacher)
+    plan = replace(plan, rejects_collapse=role != "step")
     return _with_distill(plan, options, options.tokens, teacher, check)
 
 
@@ -122,6 +130,8 @@ def _empty_plan(
         fingerprint=Fingerprint.of(command, options, sources, data),
         destination=destination,
         max_shard_size=options.max_shard_size,
+        unjudged=targets[0].kv_heads != models[0].spec.kv_heads
+        or any(one.merged for one in manifests_of(sources[:1])),
     )
 
 
@@ -134,10 +144,22 @@ def _claimed(plan: Plan, options: Convert | Uptrain, role: Role) -> Plan:
     # After a failed push, only the push is left to do. A work folder beside a finished OUT means
     # a kill during the last clean-up.
     reuses = role != "command" or options.push or plan.destination.work.exists()
-    if reuses and not options.restart and plan.fingerprint.made(out):
+    if reuses and not options.restart and plan.fingerprint.made(out) and _is_whole(out, options):
         return replace(plan, finished=True)
     _require_free(plan, options)
     return plan
+
+
+def _is_whole(out: Path, options: Job) -> bool:
+    """Weights that have changed are measured again, or made again under --overwrite."""
+    try:
+        source = model_at(out).source
+    except RefusedError as error:
+        if options.overwrite:
+            return False
+        raise RefusedError(error.cause, "Add --overwrite to make this output again.") from None
+    measured = read_manifest(out / MANIFEST).weights_hash
+    return not (options.overwrite and measured and measured != source.weights_hash)
 
 
 def _require_free(plan: Plan, options: Job) -> None:
@@ -152,37 +174,64 @@ def _needing(plan: Plan, disk: int, memory: int, **stages: Any) -> Plan:
     return replace(plan, needs=replace(plan.needs, disk_bytes=disk, memory_bytes=memory), **stages)
 
 
-def _plan_check(
-    plan: Plan, options: Job, effort: Effort, reference: Model | None, reader: Model
-) -> CheckPlan:
-    """`reader` tokenizes the user's text, or is sampled from. Nothing is read or sampled yet."""
+def _with_check(
+    plan: Plan, options: Job, effort: Effort, reference: Model | None
+) -> tuple[Plan, CheckPlan]:
+    """Picks the device, the text and what to judge against. Nothing is read or sampled yet.
+
+    A model that was converted before is judged against its original, in place of `reference`.
+    """
     from gqa_convert.data.text_source import corpus_source, sampled_source
     from gqa_convert.data.tokenizer import Tokenizer
     from gqa_convert.runtime.hardware import pick_device
 
-    windows, data = budgets.CHECK_WINDOWS[effort], plan.fingerprint.data
-    lengths = budgets.eval_lengths(plan.model.spec, options.context, None, windows)
-    tokenizer, device = Tokenizer(reader.source), pick_device(options.device)
-    text = (
-        corpus_source(data, options.text_column, tokenizer)
-        if data
-        else sampled_source(reader, tokenizer, options.seed, device)
+    model, sources, data, missing = (
+        plan.model,
+        plan.fingerprint.sources,
+        plan.fingerprint.data,
+        None,
     )
-    return CheckPlan(reference, text, lengths, options.seed, device)
+    lengths = budgets.eval_lengths(model.spec, options.context, None, budgets.CHECK_WINDOWS[effort])
+    original, device = locate_original(model.source, sources), pick_device(options.device)
+    if isinstance(original, Origin):
+        missing = original.name
+        note = f"It has no verdict, because its original, {missing}, was not found to compare with."
+        plan = replace(plan, notes=[*plan.notes, note])
+    elif original is not model.source:
+        reference = open_model(original)
+        download = 0 if original in sources else original.download_bytes
+        plan = replace(
+            plan, needs=replace(plan.needs, download_bytes=plan.needs.download_bytes + download)
+        )
+    # The user's text goes through the model's own chat template, which a reference need not have.
+    # Samples come from the reference, as a poor model predicts its own nonsense well.
+    reader = model if data or reference is None else reference
+    tokenizer = Tokenizer(reader.source)
+    for other in (model, reference):
+        if other and other.source is not reader.source:
+            Tokenizer(other.source).require_same_as(tokenizer)
+    if data:
+        text = corpus_source(data, options.text_column, tokenizer, manifests_of(sources))
+    else:
+        text = sampled_source(reader, tokenizer, options.seed, device)
+    check = CheckPlan(reference, text, lengths, options.seed, device, missing)
+    return replace(plan, check=check, unjudged=missing is not None), check
 
 
 def _with_merge(plan: Plan, options: Convert | Sweep, measures: bool, tokens: int = 0) -> Plan:
     model, fit = plan.model, None
     budgets.eval_lengths(model.spec, options.context, None, 1)
-    check = _plan_check(plan, options, options.effort, model, model) if measures else None
-    if check and options.method == "fit" and any(one != model.spec for one in plan.targets):
+    fits = options.method == "fit" and any(one != model.spec for one in plan.targets)
+    if measures:
+        plan = _with_check(plan, options, options.effort, model)[0]
+    if (check := plan.check) and fits:
         fit = budgets.plan_fit(model, options.effort, options.calibration_tokens or tokens, check)
         if check.device.type == "cuda" and options.effort != "thorough":
             progress.note(
                 "On a GPU, --effort thorough takes little longer and gives a better model."
             )
     needs = resources.merge_needs(model, plan.targets, fit, check)
-    return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed), check=check)
+    return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed))
 
 
 def _with_distill(
@@ -198,10 +247,8 @@ def _with_distill(
     if teacher and teacher is not model:
         if (teacher.spec.layers, teacher.spec.hidden) != (student.layers, student.hidden):
             raise RefusedError("The teacher differs in layers or width.", "Use the model's source.")
-        # Sampled text comes with the teacher's tokenizer, and the user's with the student's.
-        other = Tokenizer((model if text.sampled else teacher).source)
-        other.require_same_as(text.tokenizer)
-        teacher_tokenizer = text.tokenizer if text.sampled else other
+        teacher_tokenizer = Tokenizer(teacher.source)
+        teacher_tokenizer.require_same_as(text.tokenizer)
     lengths = replace(check.lengths, windows=budgets.CHECK_WINDOWS["normal"])
     seq_len = budgets.eval_lengths(student, lengths.context, options.seq_len, 1).seq_len
     if tokens < seq_len:
@@ -236,4 +283,6 @@ def _teacher(options: Uptrain, model: Model) -> Model | None:
         if manifest
         else f"{options.model} has no manifest that names a teacher."
     )
+    if manifest and not is_writable():
+        cause = f"The cache {cache_folder()} is read-only, so the source's place was not noted."
     raise RefusedError(cause, "Add --teacher, or use --loss lm with --data and no gate.")

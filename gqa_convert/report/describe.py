@@ -199,7 +199,7 @@ def _sweep(result: results.SweepResult) -> list[Block]:
         for point in result.points
     ]
     quality = result.points[0].quality
-    kept = any(all(gate.passed for gate in point.gates) for point in result.points)
+    kept = result.recommended is not None
     return [
         title,
         Table.of([source, *rows], 2),
@@ -207,7 +207,9 @@ def _sweep(result: results.SweepResult) -> list[Block]:
             f"Measured on {quality.text}, up to {quality.context:,} tokens, in "
             f"{result.seconds:,.0f} s."
         ),
-        f"Recommended: {result.recommended} KV heads. {result.reason}",
+        f"Recommended: {result.recommended} KV heads. {result.reason}"
+        if kept
+        else "None is recommended.",
         *[f"That model is in {result.out}/model, beside the tables and the plot."] * kept,
     ]
 

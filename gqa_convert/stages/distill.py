@@ -27,8 +27,8 @@ _MOST_SAMPLED = 10**6
 
 def distill(
     student: Model, plan: DistillPlan, learned: int, work: WorkFolder
-) -> tuple[Checkpoint, TrainingSummary]:
-    """`learned` counts the tokens that the student has already learned from."""
+) -> tuple[Checkpoint, TrainingSummary, list[str]]:
+    """Also returns the records of its text. `learned` counts the tokens of earlier stages."""
     folder, check, out = work.path(TRAINING), plan.validation, work.destination.out
     text, repeats = _training_text(plan, learned, folder / TEXT)
     if repeats > 1:
@@ -55,7 +55,8 @@ def distill(
         data_repeats=repeats,
         stopped_early=state.stopped,
     )
-    return Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best}), summary
+    trained = Checkpoint(student.checkpoint.config, {**student.checkpoint.tensors, **best})
+    return trained, summary, check.text.record_learned(load_file(folder / TEXT)["own"])
 
 
 def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[Tensor, float]:
