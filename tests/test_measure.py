@@ -3,23 +3,31 @@
 import itertools
 import json
 import math
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from tiny import cli, load, save_tiny, tiny_tokenizer
+from safetensors.torch import save_file
+from tiny import cli, load, save_tiny, tensors, tiny_tokenizer
 
 import gqa_convert
 from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.data.files import find_data
-from gqa_convert.data.text_source import corpus_source
+from gqa_convert.data.text_source import corpus_source, sampled_source
 from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.evaluation.conversations import COMPLETE_REPLIES
 from gqa_convert.evaluation.gates import apply_gates
 from gqa_convert.evaluation.scores import TokenScores
 from gqa_convert.evaluation.suite import build_suite
-from gqa_convert.evaluation.summary import SuiteScores, summarise, verdict
+from gqa_convert.evaluation.summary import SuiteScores, summarise
+from gqa_convert.evaluation.verdict import verdict_of
 from gqa_convert.plan import EvalLengths
+from gqa_convert.report.quality import quality_table, verdict_line
+from gqa_convert.results import PositionKL
 from gqa_convert.runtime import placement
 from gqa_convert.runtime.lazy_model import LazyModel
 
@@ -65,83 +73,223 @@ def test_spilling_to_disk_changes_nothing(llama, pooled, fitted, text, out, monk
     assert (out / "model.safetensors").read_bytes() == (fitted / "model.safetensors").read_bytes()
 
 
-@pytest.fixture
-def suite(text, tmp_path):
-    tokens = Tokenizer(open_source(save_tiny(tmp_path / "chat", "llama", chat=True)))
-    return tokens, build_suite(
-        corpus_source([find_data(text)], None, tokens), EvalLengths(4096, 256, 2), 512, 0
-    )
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("models") / "chat", "llama", chat=True)
 
 
-def test_every_needle_stands_before_its_question(suite):
-    tokens, suite = suite
-    window = next(item for item in suite.items if item.kind == "long").batch.tokens[0]
-    assert {one.length for one in suite.questions} == {256, 1024, 4096}
-    depths = [one.depth for one in suite.questions if one.length == 4096]
-    assert min(depths) < 0.1 < 0.6 < max(depths)
-    for question in suite.questions:
-        before, _, asked = tokens.decode(window[: question.answer.stop]).rpartition("\n")
-        assert question.answer.stop <= question.length
-        assert before.count(asked) == 1
-        assert tokens.decode(window[question.answer]).removeprefix("-").isdigit()
-        assert not suite.long_text[question.answer].any()
+@pytest.fixture(scope="module")
+def chat_text(chat, text):
+    return corpus_source([find_data(text)], None, Tokenizer(open_source(chat)))
 
 
-def test_losing_long_range_retrieval_shows_in_the_verdict(suite):
-    _, suite = suite
+@pytest.fixture(scope="module")
+def suite(chat_text):
+    return build_suite(chat_text, EvalLengths(8192, 256, 2), 512, 0)
 
-    def sheet(reach):
-        scores = []
-        for item in suite.items:
-            right = torch.arange(item.scored.shape[1]) < (
-                reach if item.kind != "chat" else reach // 40
-            )
-            guess = torch.where(right, item.batch.tokens, 0)
-            scores.append(TokenScores(torch.ones(guess.shape), guess, torch.zeros(guess.shape)))
-        return SuiteScores(suite, scores)
 
-    whole, short = summarise(sheet(9999), sheet(9999)), summarise(sheet(1024), sheet(9999))
-    assert (whole.verdict, whole.retrieval, whole.reply_end_agreement) == ("close", 1, 1)
+def needle_rows(suite):
+    items = [item for item in suite.items if item.kind in ("long", "needles")]
+    return [row for item in items for row in item.batch.tokens]
+
+
+@pytest.mark.parametrize(("context", "windows"), [(8192, 1), (4096, 1), (2048, 2), (512, 8)])
+def test_dozens_of_distinct_needles_stand_before_their_questions(context, windows, chat_text):
+    """The tiny tokenizer spells words out, so a real one needs fewer windows."""
+    suite = build_suite(chat_text, EvalLengths(context, 256, 2), 512, 0)
+    decode = chat_text.tokenizer.decode
+    full = [one for row in suite.questions for one in row if one.length == context]
+    assert len(full) >= 48
+    assert len(suite.questions) <= windows
+    assert min(one.depth for one in full) < 0.1 < 0.5 < max(one.depth for one in full)
+    for window, questions in zip(needle_rows(suite), suite.questions, strict=True):
+        for question in questions:
+            before, _, asked = decode(window[: question.answer.stop]).rpartition("\n")
+            cue, _, code = asked.partition("-")
+            assert 0.7 * question.length < question.answer.start
+            assert question.answer.stop <= question.length
+            assert (before.count(asked), decode(window).count(cue)) == (1, 2)
+            assert (decode(window[question.answer]), len(code)) == (f"-{code}", 5)
+    assert not any(suite.long_text[one.answer].any() for one in suite.questions[0])
+
+
+def test_needles_cost_no_held_out_text_and_the_last_positions_are_scored(suite, chat_text):
+    assert {one.length for one in suite.questions[0]} == {512, 2048, 8192}
+    assert torch.equal(needle_rows(suite)[0][suite.long_text], chat_text.validation_tokens(512)[1:])
+    assert suite.long_text[-256:].all()
+
+
+def test_no_seed_changes_the_probes(chat_text):
+    digests = [
+        build_suite(chat_text, EvalLengths(context, 256, 2), 512, seed).digest
+        for context, seed in ((512, 0), (512, 1), (1024, 0))
+    ]
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize("seq_len", [128, 512])
+def test_sampled_text_does_not_change_what_surrounds_the_needles(seq_len, llama):
+    model, rows = open_model(open_source(llama)), []
+    for seed in (0, 1):
+        samples = sampled_source(model, Tokenizer(model.source), seed, torch.device("cpu"))
+        suite = build_suite(samples, EvalLengths(512, seq_len, 1), 512, seed)
+        pairs = zip(needle_rows(suite), suite.questions, strict=True)
+        rows.append((suite.digest, [row.tolist() for row, questions in pairs if questions]))
+    assert rows[0][0] != rows[1][0]
+    assert rows[0][1] == rows[1][1] != []
+
+
+def made_up(suite, reach=9999, stop=0.9, early=0.0):
+    """Scores of a model that is right up to position `reach`, and stops with these chances."""
+    scores = []
+    for item in suite.items:
+        tokens = item.batch.tokens
+        guess = torch.where(torch.arange(tokens.shape[1]) < reach, tokens, 0)
+        ends = item.scored & (tokens == 1)
+        if stop < 0.5:
+            guess[ends] = 0
+        stops = torch.where(ends, stop, early)
+        scores.append(TokenScores(torch.ones(guess.shape), guess, torch.zeros(guess.shape), stops))
+    return SuiteScores(suite, scores)
+
+
+@pytest.fixture(scope="module")
+def perfect(suite):
+    return summarise(made_up(suite), made_up(suite))
+
+
+def test_losing_retrieval_shows_in_the_verdict(suite, perfect):
+    short, none = (summarise(made_up(suite, reach), made_up(suite)) for reach in (2048, 130))
+    assert (perfect.verdict, perfect.retrieval, perfect.reply_end_agreement) == ("close", 1, 1)
     assert (short.verdict, short.copy_accuracy, short.perplexity_ratio) == ("degraded", 1, 1)
-    assert [one.found for one in short.needles] == [one.length < 4096 for one in short.needles]
-    assert short.retrieval == short.needle_accuracy < 0.9
-    assert short.reply_end_agreement < 0.5
-    assert short.kl_by_position[-1].end == 4096
+    assert [one.found for one in short.needles] == [one.length < 8192 for one in short.needles]
+    assert short.retrieval == short.needle_accuracy < 0.25
+    assert short.kl_by_position[-1].end == 8192
+    assert (none.verdict, none.copy_accuracy, none.perplexity_ratio) == ("collapsed", 2 / 128, 1)
+
+
+def test_needles_are_printed_as_counts_with_an_interval(perfect):
+    needles = [replace(perfect.needles[0], found=index < 12) for index in range(48)]
+    rows = quality_table(replace(perfect, needles=needles)).rows
+    assert ["12 of 48 (15% to 39%)", "48 of 48 (93% to 100%)"] in [row[1:] for row in rows]
 
 
 @pytest.mark.parametrize(
-    ("ratio", "retrieval", "expected"),
+    ("ours", "theirs", "expected"),
     [
-        (1.1, 0.9, "close"),
-        (1.11, 1, "degraded"),
-        (1, 0.89, "degraded"),
-        (10, 1, "degraded"),
-        (10.1, 1, "collapsed"),
-        (math.nan, 1, "collapsed"),
-        (math.inf, None, "collapsed"),
+        ({"stop": 0.8}, {}, "close"),
+        ({"stop": 0.3}, {}, "degraded"),
+        ({"early": 0.02}, {}, "degraded"),
+        ({"stop": 0.05}, {}, "collapsed"),
+        ({"stop": 0.0}, {"stop": 0.1}, "close"),
     ],
 )
-def test_verdicts(ratio, retrieval, expected):
-    assert verdict(ratio, retrieval) == expected
+def test_stopping_counts_unless_the_reference_fails_too(ours, theirs, expected, suite):
+    quality = summarise(made_up(suite, **ours), made_up(suite, **theirs))
+    assert quality.verdict == expected
+    assert quality.probes_left_out == ["stopping"] * bool(theirs)
+    assert quality.reply_end_agreement == (None if theirs else ours.get("stop", 1) > 0.5)
 
 
-def test_gates(llama, text):
-    good = replace(gqa_convert.evaluate(llama, reference=llama, data=[text]), retrieval=0.95)
+def test_the_stop_probability_agrees_with_a_plain_loop(chat, text):
+    model, tokenizer, chances = load(chat), tiny_tokenizer(chat=True), []
+    for question, reply in COMPLETE_REPLIES:
+        prompt, row = (tokenizer(f"[u]{question}</s>[a]{end}").input_ids for end in ("", reply))
+        if len(row) < 128:
+            stop = model(torch.tensor([row])).logits[0, len(prompt) - 1 :].softmax(-1)[:, 1]
+            chances.append((1 - stop[:-1]).prod() * stop[-1])
+    result = gqa_convert.evaluate(chat, data=[text], windows=1)
+    assert result.stop_probability == pytest.approx(torch.stack(chances).mean().item(), rel=1e-4)
+
+
+NO_RETRIEVAL = {"copy_accuracy": 0.01, "needle_accuracy": 0.0, "retrieval": 0.0}
+OLDER = {"stop_probability": None, "reference_stop_probability": None, "stopping": None}
+
+
+@pytest.mark.parametrize(
+    ("figures", "expected"),
+    [
+        ({"perplexity_ratio": 1.1, "retrieval": 0.9, "stopping": 0.8}, "close"),
+        ({"perplexity_ratio": 1.11}, "degraded"),
+        ({"retrieval": 0.89}, "degraded"),
+        ({"perplexity_ratio": 10}, "degraded"),
+        ({"perplexity_ratio": 10.1}, "collapsed"),
+        ({"perplexity_ratio": math.nan}, "collapsed"),
+        ({"perplexity_ratio": math.inf, "retrieval": None}, "collapsed"),
+        (NO_RETRIEVAL | {"verdict": "degraded"}, "collapsed"),
+        (NO_RETRIEVAL | {"needle_accuracy": 0.3}, "collapsed"),
+        (NO_RETRIEVAL | {"copy_accuracy": 0.4}, "degraded"),
+        (NO_RETRIEVAL | {"needle_accuracy": 0.4, "reference_needle_accuracy": 0.4}, "collapsed"),
+        (OLDER | {"reply_end_agreement": 0.29}, "degraded"),
+        (OLDER | {"reply_end_agreement": None}, "close"),
+    ],
+)
+def test_verdicts(figures, expected, perfect):
+    assert verdict_of(replace(perfect, **figures)) == expected
+
+
+def test_the_verdict_needs_no_heavy_library():
+    code = (
+        "import sys, gqa_convert.evaluation.verdict; print({'torch', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("share", "ending"),
+    [
+        (0.0, "100% as often."),
+        (0.41, "learned 41% of the scored text, so the figures are too kind."),
+        (0.001, "learned under 1% of the scored text, so the figures are too kind."),
+        (None, "could not be checked whether the model learned this text."),
+    ],
+)
+def test_the_verdict_says_if_the_text_was_learned(share, ending, perfect):
+    assert verdict_line(replace(perfect, learned_share=share)).endswith(ending)
+
+
+def test_gates(perfect):
     gates = {"max_kl": 0.1, "max_ppl_ratio": 1.1, "min_retrieval": 0.9}
 
     def passed(gates=gates, **changes):
         return [
             gate.passed
-            for gate in apply_gates(gates, replace(good, **changes), reject_collapse=True)
+            for gate in apply_gates(gates, replace(perfect, **changes), reject_collapse=True)
         ]
 
     assert passed() == [True] * 3
     assert passed(kl=0.2, retrieval=0.5) == [False, True, False]
     assert passed(retrieval=None) == [True, True, False]
     assert passed(kl=math.nan) == [False] * 3
-    collapsed = {"verdict": "collapsed", "perplexity_ratio": 50.0}
-    assert passed({}, **collapsed) == [False]
-    assert passed({"max_ppl_ratio": 60}, **collapsed) == [True]
+    assert passed(kl_by_position=[PositionKL(start=512, end=999, kl=math.nan)]) == [False] * 3
+    assert passed({}, perplexity_ratio=50.0) == [False]
+    assert passed({"max_ppl_ratio": 60}, perplexity_ratio=50.0, **NO_RETRIEVAL) == [True]
+    for lost in (NO_RETRIEVAL, {"stopping": 0.05}):
+        assert passed({}, **lost) == [False]
+        assert passed({"max_kl": 1}, **lost) == [True, False]
+        assert passed({"max_kl": 99}, **lost) == [True]
+    assert passed({"min_retrieval": 0}, **NO_RETRIEVAL) == [True]
+
+
+@pytest.mark.parametrize("broken_from", [512, 2000])
+def test_max_kl_fails_a_model_that_is_broken_only_far_on(broken_from, text, tmp_path, out):
+    source = save_tiny(tmp_path / "source", "gpt_bigcode", n_positions=2048)
+    broken = shutil.copytree(source, tmp_path / "broken")
+    weights = tensors(source)
+    weights["transformer.wpe.weight"][broken_from:] *= -50
+    save_file(weights, broken / "model.safetensors", {"format": "pt"})
+    options = {"data": [text], "max_kl": 0.001}
+    with pytest.raises(gqa_convert.GateError, match="--max-kl") as alone:
+        gqa_convert.evaluate(broken, reference=source, windows=2, **options)
+    with pytest.raises(gqa_convert.GateError, match="--max-kl") as closing:
+        gqa_convert.uptrain(broken, out, teacher=source, tokens=512, learning_rate=1e-9, **options)
+    result = closing.value.result
+    for quality, [gate] in (
+        (alone.value.result, alone.value.result.gates),
+        (result.quality, result.gates),
+    ):
+        assert quality.kl < 1e-6
+        assert gate.value == max(one.kl for one in quality.kl_by_position)
 
 
 def test_a_failed_gate_exits_3_with_the_full_result(llama, pooled, text):
@@ -218,5 +366,5 @@ def test_no_document_ends_between_a_needle_and_its_question(llama, tmp_path):
     text_source = corpus_source([find_data(rows)], None, tokens)
     suite = build_suite(text_source, EvalLengths(context=512, seq_len=64, windows=1), 256, seed=0)
     windows, long = (tokens.decode(item.batch.tokens[0].tolist()) for item in suite.items[:2])
-    assert suite.questions
+    assert suite.questions[0]
     assert ("</s>" in windows, "</s>" in long) == (True, False)

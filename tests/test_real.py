@@ -1,5 +1,8 @@
 """Small real checkpoints, by their Hub ids."""
 
+import json
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from tiny import cli, load, prose
@@ -26,26 +29,47 @@ def test_a_new_class_keeps_the_sources_predictions_and_tokens(name, out):
     assert (b.exp() * (b - a)).sum(-1).mean() < 2e-3
 
 
-def test_a_gate_stops_mean_pooling_and_fit_is_far_better(tmp_path):
-    words = (
-        "--kv-heads",
-        1,
-        "--effort",
-        "quick",
-        "--context",
-        256,
-        "--calibration-tokens",
-        2048,
-        "--max-kl",
-        3,
-    )
-    mean, fit = (
-        cli("convert", CHAT, tmp_path / method, "--method", method, *words)
-        for method in ("mean", "fit")
-    )
-    assert (mean.exit_code, "collapsed" in mean.stdout) == (3, True)
-    assert fit.exit_code == 0, fit.output
+@pytest.fixture
+def convert(tmp_path):
+    """A quick conversion on Python's own manual, which is real text that every machine has."""
+    manual = tmp_path / "manual.txt"
+    manual.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
+
+    def run(model, *flags):
+        quick = ("--effort", "quick", "--context", 512, "--calibration-tokens", 2048)
+        result = cli("convert", model, tmp_path / "out", *quick, "--data", manual, "--json", *flags)
+        return result.exit_code, json.loads(result.stdout)
+
+    return run
+
+
+def test_half_of_the_heads_keep_most_of_a_model(convert):
+    gates = ("--max-kl", 0.3, "--max-ppl-ratio", 1.3, "--min-retrieval", 0.6)
+    status, result = convert(PYTHIA, "--kv-heads", 6, *gates)
+    assert (status, [gate["passed"] for gate in result["gates"]]) == (0, [True] * 3)
+    quality = result["quality"]
+    assert quality["top1_agreement"] > 0.7
+    assert quality["copy_accuracy"] > 0.7
+    assert quality["reference_needle_accuracy"] > 0.9
+
+
+def test_a_chat_model_with_one_kv_head_collapses(convert, out, tmp_path):
+    status, result = convert(CHAT, "--kv-heads", 1)
+    quality = result["quality"]
+    assert (status, quality["verdict"], out.exists()) == (3, "collapsed", False)
+    assert "retrieves" in [gate["name"] for gate in result["gates"]]
+    # Its perplexity alone would not have shown that.
+    assert quality["kl"] < 1.5
+    assert quality["perplexity_ratio"] < 3.7
+    assert quality["reference_needle_accuracy"] > 0.9
+    assert quality["reference_stop_probability"] == pytest.approx(0.69, abs=0.03)
     assert (
-        AutoTokenizer.from_pretrained(tmp_path / "fit").chat_template
+        AutoTokenizer.from_pretrained(tmp_path / "out.work" / "model").chat_template
         == AutoTokenizer.from_pretrained(CHAT).chat_template
     )
+
+
+def test_a_gate_stops_mean_pooling(convert):
+    status, result = convert(CHAT, "--kv-heads", 1, "--method", "mean", "--max-kl", 3)
+    assert (status, result["quality"]["verdict"]) == (3, "collapsed")
+    assert result["quality"]["perplexity_ratio"] > 100

@@ -31,10 +31,12 @@ from gqa_convert import RefusedError
 from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.runtime.activations import Batch
+from gqa_convert.training import checkpoints
 from gqa_convert.training.checkpoints import ValidationMetrics, no_regression
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.models import load_models
 from gqa_convert.training.precision import use_bf16_matmuls
+from gqa_convert.training.trainer import Trainer
 
 
 def pair_of(student, teacher, train):
@@ -102,12 +104,68 @@ def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path,
     assert ours.dtype == (torch.bfloat16 if survives else torch.float32)
 
 
-@pytest.mark.parametrize("loss", [{"long_score": 0.31}, {"copy": 0.86}, {"needles": 0.7}])
+@pytest.mark.parametrize(
+    "loss", [{"long_score": 0.31}, {"copy": 0.86}, {"needles": 0.7}, {"stop": 0.5}]
+)
 def test_a_lower_kl_does_not_excuse_another_loss(loss):
-    first = ValidationMetrics(score=0.2, long_score=0.3, copy=0.9, needles=1.0)
-    better = replace(first, score=0.1, copy=0.88)
+    first = ValidationMetrics(score=0.2, long_score=0.3, copy=0.9, needles=1.0, stop=0.7)
+    better = replace(first, score=0.1, copy=0.88, stop=0.66)
     assert no_regression(better, first, needles=18)
     assert not no_regression(replace(better, **loss), first, needles=18)
+
+
+@pytest.mark.parametrize(
+    ("stops", "teacher", "best"),
+    [
+        ((0.7, 0.7, 0.68), 0.8, 2),
+        ((0.7, 0.7, 0.3), 0.8, 1),
+        ((0.7, 0.3, 0.3), 0.8, 0),
+        ((0.7, 0.3, 0.3), None, 0),
+        ((0.3, 0.7, 0.3), 0.8, 1),
+        ((0.7, 0.3, 0.3), 0.3, 2),
+    ],
+)
+def test_the_best_state_still_stops(stops, teacher, best, pooled, text, out, monkeypatch):
+    """Three validations at falling KL, with these chances of stopping."""
+    real, chances, steps = Trainer.measure, iter(stops), []
+
+    def measure(self):
+        steps.append(self.state.step)
+        stop = next(chances)
+        return replace(
+            real(self),
+            stop_probability=stop,
+            reference_stop_probability=teacher,
+            stopping=teacher and stop / teacher,
+        )
+
+    monkeypatch.setattr(Trainer, "measure", measure)
+    result = gqa_convert.uptrain(pooled, out, tokens=4096, data=[text])
+    assert result.training.best_step == steps[best]
+
+
+@pytest.mark.parametrize("digest", [None, "another suite"])
+@pytest.mark.parametrize("saves", [1, 2])
+def test_figures_from_another_suite_are_measured_again(
+    digest, saves, pooled, text, out, tmp_path, monkeypatch
+):
+    options, save = {"tokens": 4096, "data": [text]}, checkpoints.save_state
+    straight = gqa_convert.uptrain(pooled, tmp_path / "straight", **options).training
+    count = iter(range(1, 9))
+
+    def save_unbeatable_figures(folder, state, *rest):
+        if next(count) == saves:
+            first = ValidationMetrics(score=1e-9, copy=1.0)
+            save(folder, replace(state, first=first, best_score=1e-10, suite=digest), *rest)
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints, "save_state", save_unbeatable_figures)
+        gqa_convert.uptrain(pooled, out, **options)
+    resumed = gqa_convert.uptrain(pooled, out, **options).training
+    assert straight.best_step == straight.steps
+    assert resumed == straight
+    assert same_weights(out, tmp_path / "straight")
 
 
 def test_it_finds_its_teacher_and_keeps_type_history_and_frozen_weights(tmp_path, out):
@@ -249,7 +307,14 @@ def test_a_process_that_cannot_see_the_work_folder_stops_the_run(pooled, text, o
     assert (run.returncode, "Some machines cannot see" in run.stderr) == (1, True), run.stderr
 
 
-def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
+def test_two_processes_train_as_one_does(llama, text, out, tmp_path, monkeypatch):
+    # In fp32 on any CPU, since bf16's rounding would hide a small error in the averaging.
+    monkeypatch.setattr("gqa_convert.training.trainer.has_fast_bf16", lambda _: False)
+    (script := tmp_path / "fp32.py").write_text(
+        "import gqa_convert.training.trainer as trainer, gqa_convert.cli.app as app\n"
+        "trainer.has_fast_bf16 = lambda _: False\n"
+        "app.main()"
+    )
     flags = [
         "--kv-heads",
         2,
@@ -265,15 +330,14 @@ def test_two_processes_train_as_one_does(llama, text, out, tmp_path):
         "all",
         "--json",
     ]
-    two = launch(*command("convert", llama, out, *flags)[1:])
+    two = launch(script, *map(str, ("convert", llama, out, *flags)))
     assert two.returncode == 0, two.stderr
     one = cli("convert", llama, tmp_path / "one", *flags)
     assert json.loads(two.stdout)["quality"]["kl"] == pytest.approx(
         json.loads(one.stdout)["quality"]["kl"], rel=1e-3
     )
-    for name in ("lm_head.weight", "model.layers.0.self_attn.q_proj.weight"):
-        start, ours, theirs = (tensors(folder)[name] for folder in (llama, out, tmp_path / "one"))
-        assert (ours - theirs).norm() < 0.02 * (theirs - start).norm()
+    assert json.loads(two.stdout)["training"]["best_step"]
+    torch.testing.assert_close(tensors(out), tensors(tmp_path / "one"), atol=1e-4, rtol=0)
 
 
 def test_what_cannot_work_is_refused_first(pooled, text, out, monkeypatch):

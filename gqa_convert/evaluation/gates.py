@@ -4,11 +4,17 @@ import math
 from collections.abc import Mapping
 
 from gqa_convert.errors import GateError
+from gqa_convert.evaluation.verdict import COLLAPSED_RATIO, Cause, collapses
 from gqa_convert.results import Gate, Quality, Result
 from gqa_convert.validation import flag
 
-COLLAPSED_RATIO = 10.0
-_COLLAPSE = "not_collapsed"
+_COLLAPSE: dict[Cause, str] = {
+    "perplexity": "not_collapsed",
+    "retrieval": "retrieves",
+    "stopping": "stops",
+}
+# The limits that are as loose as a collapse. KL is about the logarithm of the perplexity ratio.
+_LOOSE = {"max_kl": math.log(COLLAPSED_RATIO), "max_ppl_ratio": COLLAPSED_RATIO}
 
 
 def apply_gates(
@@ -17,14 +23,8 @@ def apply_gates(
     if quality is None:
         return []
     # A model that gives NaN still has a top guess, so that figure alone could pass.
-    sound = not any(math.isnan(one or 0) for one in (quality.perplexity_ratio, quality.kl))
-    ceilings = {
-        "max_kl": (limits.get("max_kl"), quality.kl),
-        "max_ppl_ratio": (limits.get("max_ppl_ratio"), quality.perplexity_ratio),
-    }
-    own_limit = "max_kl" in limits or "max_ppl_ratio" in limits
-    if reject_collapse and not own_limit and quality.verdict == "collapsed":
-        ceilings[_COLLAPSE] = (COLLAPSED_RATIO, quality.perplexity_ratio or math.nan)
+    kl = _highest_kl(quality)
+    sound = not any(math.isnan(one or 0) for one in (quality.perplexity_ratio, kl))
     results = [
         Gate(
             name=name,
@@ -32,9 +32,15 @@ def apply_gates(
             value=value,
             passed=sound and value is not None and value <= limit,
         )
-        for name, (limit, value) in ceilings.items()
-        if limit is not None
+        for name, value in (("max_kl", kl), ("max_ppl_ratio", quality.perplexity_ratio))
+        if (limit := limits.get(name)) is not None
     ]
+    if reject_collapse:
+        results += [
+            Gate(name=_COLLAPSE[cause], limit=limit, value=value, passed=False)
+            for cause, (value, limit) in collapses(quality).items()
+            if not _accepted(cause, limits)
+        ]
     if (limit := limits.get("min_retrieval")) is not None:
         # With no probe that the reference passes, nothing shows that the gate holds.
         passed = sound and quality.retrieval is not None and quality.retrieval >= limit
@@ -44,8 +50,26 @@ def apply_gates(
     return results
 
 
+def _highest_kl(quality: Quality) -> float | None:
+    """Of the short windows and each farther band. One mean would hide a break at far positions."""
+    if quality.kl is None:
+        return None
+    values = [quality.kl, *(one.kl for one in quality.far_kl)]
+    return math.nan if any(map(math.isnan, values)) else max(values)
+
+
+def _accepted(cause: Cause, limits: Mapping[str, float]) -> bool:
+    """Whether the user's own limits replace the check. A strict one must not loosen another."""
+    if any(limits.get(name, 0) > loose for name, loose in _LOOSE.items()):
+        return True
+    if cause == "perplexity":
+        return any(name in limits for name in _LOOSE)
+    return cause == "retrieval" and "min_retrieval" in limits
+
+
 def describe_failure(gate: Gate) -> str:
-    name = "the check for collapse" if gate.name == _COLLAPSE else flag(gate.name)
+    causes = {name: f"the check for a collapse of {cause}" for cause, name in _COLLAPSE.items()}
+    name = causes.get(gate.name) or flag(gate.name)
     if gate.value is None:
         return f"{name}, because the reference itself fails every retrieval probe"
     if math.isnan(gate.value):

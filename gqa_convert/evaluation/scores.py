@@ -19,6 +19,7 @@ class TokenScores:
     nll: Tensor
     guess: Tensor
     kl: Tensor  # from the reference; zero for the reference itself
+    stop: Tensor  # the probability of a token that ends a reply; zero outside conversations
 
 
 def chunk_rows(network: LazyModel) -> int:
@@ -32,13 +33,16 @@ def score(
     item: EvalBatch, states: list[tuple[LazyModel, Tensor]], tick: Tick = lambda _: None
 ) -> list[TokenScores]:
     """`states` has the model first and any reference second. Their outer pieces are loaded."""
-    tokens = item.batch.tokens
+    tokens, shape = item.batch.tokens, item.batch.tokens.shape
     results = [
-        TokenScores(torch.zeros(tokens.shape), torch.zeros_like(tokens), torch.zeros(tokens.shape))
+        TokenScores(
+            torch.zeros(shape), torch.zeros_like(tokens), torch.zeros(shape), torch.zeros(shape)
+        )
         for _ in states
     ]
     # Embedding tables are often padded to different sizes.
     vocabulary = min(network.module.config.vocab_size for network, _ in states)
+    stops = [one for one in item.stops if 0 <= one < vocabulary]
     for chunk in item.scored.nonzero().split(chunk_rows(states[0][0])):
         rows, places = chunk.unbind(1)
         if not len(rows):
@@ -50,6 +54,8 @@ def score(
             wanted = tokens[rows, places, None].to(logits.device)
             result.nll[rows, places] = -logs[-1].gather(1, wanted)[:, 0].cpu()
             result.guess[rows, places] = logs[-1].max(-1).indices.cpu()
+            if stops:
+                result.stop[rows, places] = logs[-1][:, stops].exp().sum(-1).cpu()
         if len(logs) == 2:
             gap = logs[0].neg_().add_(logs[1])
             results[0].kl[rows, places] = gap.mul_(logs[1].exp_()).sum(-1).clamp_min(0).cpu()

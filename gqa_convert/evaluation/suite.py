@@ -1,27 +1,27 @@
 """The token sequences that a measurement runs, and which of their tokens are scored."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from gqa_convert.data.prompts import CONVERSATIONS
 from gqa_convert.data.text_source import TextSource
 from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.evaluation.conversations import COMPLETE_REPLIES
+from gqa_convert.evaluation.needles import NeedleQuestion, NeedleWindow, needle_windows
 from gqa_convert.plan import EvalLengths
 from gqa_convert.runtime.activations import Batch
 
-Kind = Literal["windows", "long", "copy", "chat"]
+Kind = Literal["windows", "long", "needles", "copy", "chat"]
 
 _BATCH_TOKENS = 1024
 _COPY_SPANS = 4
 _COPY_LENGTH = 128
-_NEEDLES_PER_LENGTH = 6
-_SHORTEST_HAYSTACK = 128
+_COPY_SEED = 2**31 - 1  # as with the needles, no seed can be chosen to pass a gate
 _MOST_FILLER = 8192
-_PLACES = """harbour castle garden bridge library tower market station forest museum theatre
-bakery island temple factory school palace airport""".split()  # noqa: SIM905
+_LONGEST_FIXED = 2048
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,7 @@ class EvalBatch:
     kind: Kind
     batch: Batch
     scored: Tensor  # (B, T): whether the prediction of this token is wanted
-
-
-@dataclass(frozen=True)
-class NeedleQuestion:
-    length: int
-    depth: float
-    answer: slice  # its place in the long window
+    stops: tuple[int, ...] = ()  # tokens whose total probability is wanted too
 
 
 @dataclass(frozen=True)
@@ -45,34 +39,35 @@ class EvalSuite:
     seq_len: int
     context: int
     items: list[EvalBatch]
-    questions: list[NeedleQuestion]
+    questions: list[list[NeedleQuestion]]  # of the long window, then of each row of "needles"
     long_text: Tensor  # (context,): which tokens of the long window are held-out text
-    stops: set[int]
 
     @property
     def tokens(self) -> int:
         return sum(item.batch.tokens.numel() for item in self.items)
+
+    @property
+    def digest(self) -> str:
+        """Figures can be compared only between suites with the same digest."""
+        content = [
+            (item.kind, item.batch.tokens.tolist(), item.scored.tolist(), item.stops)
+            for item in self.items
+        ]
+        return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def build_suite(
     text_source: TextSource, lengths: EvalLengths, long_scored: int, seed: int
 ) -> EvalSuite:
     """`long_scored` caps the held-out text in the long window; unscored text fills the rest."""
-    tokenizer, generator = text_source.tokenizer, torch.Generator().manual_seed(seed)
-    context, seq_len = lengths.context, lengths.seq_len
+    tokenizer, context, seq_len = text_source.tokenizer, lengths.context, lengths.seq_len
     text = tokenizer.sampler.started(text_source.validation_windows(lengths.windows, seq_len))
-    items = [_item("windows", part, 1) for part in text.split(max(_BATCH_TOKENS // seq_len, 1))]
+    items = [_item("windows", part, 1) for part in text.split(_rows_per_batch(seq_len))]
 
-    haystack, held_out = _haystack(text_source, context, min(long_scored, context))
-    scored, questions = _plant_needles(haystack, held_out, tokenizer, generator)
-    if context <= seq_len:
-        held_out[:] = False
-    items.append(
-        EvalBatch(
-            "long", Batch(tokenizer.sampler.started(haystack[None])), (scored | held_out)[None]
-        )
-    )
+    long_items, questions, long_text = _long_windows(text_source, lengths, text, long_scored, seed)
+    items += long_items
 
+    generator = torch.Generator().manual_seed(_COPY_SEED)
     span = min(_COPY_LENGTH, context // 2)
     copies = tokenizer.sampler.random((_COPY_SPANS, span), generator).repeat(1, 2)
     if tokenizer.bos is not None:
@@ -89,9 +84,12 @@ def build_suite(
         context,
         items,
         questions,
-        held_out,
-        tokenizer.stops,
+        long_text,
     )
+
+
+def _rows_per_batch(length: int) -> int:
+    return max(_BATCH_TOKENS // length, 1)
 
 
 def _item(kind: Kind, tokens: Tensor, first_scored: int) -> EvalBatch:
@@ -99,81 +97,93 @@ def _item(kind: Kind, tokens: Tensor, first_scored: int) -> EvalBatch:
     return EvalBatch(kind, Batch(tokens), scored.expand(tokens.shape))
 
 
-def _haystack(text_source: TextSource, context: int, wanted: int) -> tuple[Tensor, Tensor]:
-    held = text_source.validation_tokens(wanted).long()
-    gap, opening = context - len(held), len(held) // 4
+def _long_windows(
+    text_source: TextSource, lengths: EvalLengths, short: Tensor, long_scored: int, seed: int
+) -> tuple[list[EvalBatch], list[list[NeedleQuestion]], Tensor]:
+    """The long window and any more for needles, their questions, and the first's scored text."""
+    tokenizer, context = text_source.tokenizer, lengths.context
+    windows, longer = needle_windows(tokenizer, context), context > lengths.seq_len
+    # A damaged model's recall varies twofold with the text around the needles, and sampled text
+    # varies with the seed. Only a long window holds enough samples to even that out.
+    fixed = text_source.sampled and context <= _LONGEST_FIXED
+    if fixed and longer:
+        windows.insert(0, NeedleWindow.empty(context))
+    first, *others = windows
+    haystack, held_out = _haystack(text_source, int(first.free.sum()), long_scored, seed)
+    if fixed:
+        around = torch.tensor(tokenizer.encode("\n".join(map(" ".join, COMPLETE_REPLIES))))
+    else:
+        around = _one_document(torch.cat([haystack, short.flatten()]), tokenizer)
+    long_text = first.free.masked_scatter(first.free, held_out & longer)
+    tokens = tokenizer.sampler.started(_filled(first, haystack if longer else around)[None])
+    long = EvalBatch("long", Batch(tokens), (first.answers | long_text)[None])
+    items = [long, *_more_needles(others, around, tokenizer)]
+    return items, [window.questions for window in windows], long_text
+
+
+def _haystack(
+    text_source: TextSource, length: int, wanted: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Text that starts and ends with held-out tokens, and which tokens those are."""
+    held = text_source.validation_tokens(min(wanted, length)).long()
+    gap, opening = length - len(held), len(held) // 4
     filler = text_source.train_tokens(min(gap, _MOST_FILLER)).long() if gap else held
     if not len(filler):
-        filler = text_source.tokenizer.sampler.random((gap,), torch.Generator().manual_seed(0))
+        filler = text_source.tokenizer.sampler.random((gap,), torch.Generator().manual_seed(seed))
     filler = filler.repeat(gap // len(filler) + 1)[:gap]
-    held_out = torch.ones(context, dtype=torch.bool)
+    held_out = torch.ones(length, dtype=torch.bool)
     held_out[0] = False
     held_out[opening : opening + gap] = False
     haystack = torch.cat([held[:opening], filler, held[opening:]])
-    # A model rightly recalls nothing from before the end of a document, so this is one document.
     special = text_source.tokenizer.sampler.special(haystack)
-    haystack[special] = text_source.tokenizer.encode("\n")[-1]
-    return haystack, held_out & ~special
+    return _one_document(haystack, text_source.tokenizer), held_out & ~special
 
 
-def _plant_needles(
-    haystack: Tensor, held_out: Tensor, tokenizer: Tokenizer, generator: torch.Generator
-) -> tuple[Tensor, list[NeedleQuestion]]:
-    """Overwrite parts of `haystack` with facts and, where each length ends, questions on them.
+def _one_document(text: Tensor, tokenizer: Tokenizer) -> Tensor:
+    """A model rightly recalls nothing from before the end of a document."""
+    return text.masked_fill(tokenizer.sampler.special(text), tokenizer.encode("\n")[-1])
 
-    A causal model cannot tell the start of a long window from a short one, so one window tests
-    every length.
-    """
-    context = len(haystack)
-    taken, scored = torch.zeros(2, context, dtype=torch.bool)
-    taken[0] = True
-    places, questions = iter(_PLACES), []
 
-    def write(ids: list[int], earliest: int, latest: int) -> int | None:
-        for start in range(earliest, latest - len(ids) + 1):
-            if not taken[start : start + len(ids)].any():
-                haystack[start : start + len(ids)] = torch.tensor(ids)
-                taken[start : start + len(ids)] = True
-                return start
-        return None
+def _filled(window: NeedleWindow, text: Tensor) -> Tensor:
+    return window.tokens.masked_scatter(
+        window.free, text.repeat(len(window.tokens) // len(text) + 1)
+    )
 
-    lengths = [n for n in (context // 16, context // 4) if n >= _SHORTEST_HAYSTACK] + [context]
-    for length in lengths:
-        count, end = max(min(_NEEDLES_PER_LENGTH, length // 96), 1), length
-        for index in torch.randperm(count, generator=generator).tolist():
-            # The word that tells the needles apart comes last, or small models confuse them.
-            cue = f"\nThe secret code is {next(places)}"
-            code = int(torch.randint(10_000, 100_000, (), generator=generator))
-            fact, asked = tokenizer.encode(f"{cue}-{code}"), len(tokenizer.encode(cue))
-            start = end - len(fact)
-            if start < length // 2 or asked >= len(fact):
-                break
-            depth = int(0.8 * length * (index + 0.25) / count)
-            if (planted := write(fact + tokenizer.encode(".\n"), depth, start)) is None:
-                continue
-            if write(fact, start, end) is not None:
-                scored[start + asked : end] = True
-                questions.append(
-                    NeedleQuestion(length, round(planted / length, 2), slice(start + asked, end))
-                )
-            end = start
-    held_out &= ~taken
-    return scored, sorted(questions, key=lambda one: (one.length, one.depth))
+
+def _more_needles(
+    windows: list[NeedleWindow], text: Tensor, tokenizer: Tokenizer
+) -> list[EvalBatch]:
+    if not windows:
+        return []
+    step, rows = len(text) // (len(windows) + 1), _rows_per_batch(len(windows[0].tokens))
+    filled = [_filled(one, text.roll(-index * step)) for index, one in enumerate(windows, 1)]
+    tokens = tokenizer.sampler.started(torch.stack(filled))
+    scored = torch.stack([one.answers for one in windows])
+    return [
+        EvalBatch("needles", Batch(part), answers)
+        for part, answers in zip(tokens.split(rows), scored.split(rows), strict=True)
+    ]
 
 
 def _conversations(tokenizer: Tokenizer, context: int) -> list[EvalBatch]:
+    """The last scored token of each row is where its reply should end."""
     rows = []
-    for question, reply in CONVERSATIONS:
+    for question, reply in COMPLETE_REPLIES:
         prompt = tokenizer.question(question)
-        row = prompt + tokenizer.encode(reply) + tokenizer.separator
+        row = prompt + tokenizer.encode(reply) + tokenizer.separator[:1]
         if len(row) <= context:
             rows.append((len(prompt), row))
     if not rows:
         return []
-    # Padding on the right is harmless: nothing that is scored can see it.
-    padded = torch.nn.utils.rnn.pad_sequence(
-        [torch.tensor(row) for _, row in rows], batch_first=True
-    )
-    place = torch.arange(padded.shape[1])
-    scored = torch.stack([(place >= start) & (place < len(row)) for start, row in rows])
-    return [EvalBatch("chat", Batch(padded), scored)]
+    rows.sort(key=lambda one: len(one[1]))
+    items, size = [], _rows_per_batch(len(rows[-1][1]))
+    for first in range(0, len(rows), size):
+        part = rows[first : first + size]
+        # Padding on the right is harmless: nothing that is scored can see it.
+        padded = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(row) for _, row in part], batch_first=True
+        )
+        place = torch.arange(padded.shape[1])
+        scored = torch.stack([(place >= start) & (place < len(row)) for start, row in part])
+        items.append(EvalBatch("chat", Batch(padded), scored, tuple(sorted(tokenizer.stops))))
+    return items

@@ -1,20 +1,19 @@
-"""From per-token scores to the figures of `Quality`, and the verdict."""
+"""From per-token scores to the figures of `Quality`."""
 
 import math
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from gqa_convert.evaluation.gates import COLLAPSED_RATIO
 from gqa_convert.evaluation.scores import TokenScores
 from gqa_convert.evaluation.suite import EvalBatch, EvalSuite, Kind
-from gqa_convert.results import Needle, PositionKL, Quality, Verdict, WorstWindow
+from gqa_convert.evaluation.verdict import REFERENCE_STOPS, retrieval_shares, verdict_of
+from gqa_convert.results import Needle, PositionKL, Quality, WorstWindow
 
-CLOSE_RATIO = 1.1
-CLOSE_RETRIEVAL = 0.9
-_REFERENCE_PASSES = 0.5  # below this accuracy, a probe says nothing about a conversion
+_FEWEST_IN_BAND = 64  # scored tokens; a gate on the KL of fewer would be noise
 
 
 class SuiteScores:
@@ -24,9 +23,9 @@ class SuiteScores:
         self.suite = suite
         self._scores = scores
 
-    def of(self, kind: Kind) -> list[tuple[EvalBatch, TokenScores]]:
+    def of(self, *kinds: Kind) -> list[tuple[EvalBatch, TokenScores]]:
         pairs = zip(self.suite.items, self._scores, strict=True)
-        return [(item, scores) for item, scores in pairs if item.kind == kind]
+        return [(item, scores) for item, scores in pairs if item.kind in kinds]
 
     def windows(self, field: str) -> Tensor:
         return torch.cat([getattr(scores, field)[:, 1:] for _, scores in self.of("windows")])
@@ -50,16 +49,39 @@ class SuiteScores:
 
     @property
     def needles(self) -> list[bool]:
-        item, scores = self.of("long")[0]
-        right = (scores.guess == item.batch.tokens)[0]
-        return [bool(right[question.answer].all()) for question in self.suite.questions]
+        rows = [
+            row
+            for item, scores in self.of("long", "needles")
+            for row in scores.guess == item.batch.tokens
+        ]
+        return [
+            bool(right[question.answer].all())
+            for right, questions in zip(rows, self.suite.questions, strict=True)
+            for question in questions
+        ]
 
     @property
     def reply_ends(self) -> list[int | None]:
         """Where in each reply the model first prefers to stop."""
-        stops = torch.tensor(sorted(self.suite.stops), dtype=torch.long)
-        rows = [torch.isin(scores.guess, stops) & item.scored for item, scores in self.of("chat")]
+        rows = [
+            torch.isin(scores.guess, torch.tensor(item.stops, dtype=torch.long)) & item.scored
+            for item, scores in self.of("chat")
+        ]
         return [int(row.nonzero()[0]) if row.any() else None for batch in rows for row in batch]
+
+    @property
+    def stop_probability(self) -> float | None:
+        """The mean probability of stopping at the end of a reply and not before.
+
+        Unlike the top guess, it moves smoothly with the weights.
+        """
+        replies = [
+            stop[scored]
+            for item, scores in self.of("chat")
+            for stop, scored in zip(scores.stop, item.scored, strict=True)
+        ]
+        exact = [float((1 - stop[:-1]).prod() * stop[-1]) for stop in replies]
+        return fmean(exact) if exact else None
 
 
 def quality_of(suite: EvalSuite, rows: list[list[TokenScores]]) -> Quality:
@@ -72,7 +94,12 @@ def summarise(model: SuiteScores, reference: SuiteScores | None) -> Quality:
     suite = model.suite
     nll, kl = model.windows("nll").mean(1), model.windows("kl").mean(1)
     worst = int((kl if reference else nll).argmax())
-    found = reference.needles if reference else [None] * len(suite.questions)
+    questions = [one for window in suite.questions for one in window]
+    found = reference.needles if reference else [None] * len(questions)
+    needles = [
+        Needle(length=one.length, depth=one.depth, found=ours, reference_found=theirs)
+        for one, ours, theirs in zip(questions, model.needles, found, strict=True)
+    ]
     quality = Quality(
         text=suite.text,
         sampled=suite.sampled,
@@ -85,10 +112,9 @@ def summarise(model: SuiteScores, reference: SuiteScores | None) -> Quality:
         long_perplexity=model.long_perplexity,
         copy_accuracy=model.copy_accuracy,
         needle_accuracy=_share(model.needles),
-        needles=[
-            Needle(length=one.length, depth=one.depth, found=ours, reference_found=theirs)
-            for one, ours, theirs in zip(suite.questions, model.needles, found, strict=True)
-        ],
+        needles=sorted(needles, key=lambda one: (one.length, one.depth)),
+        stop_probability=model.stop_probability,
+        learned_share=0.0,
         worst_window=WorstWindow(
             index=worst,
             perplexity=_exp(float(nll[worst])),
@@ -96,8 +122,8 @@ def summarise(model: SuiteScores, reference: SuiteScores | None) -> Quality:
         ),
     )
     if reference:
-        return _compared(quality, model, reference)
-    return quality if math.isfinite(quality.perplexity) else replace(quality, verdict="collapsed")
+        quality = _compared(quality, model, reference)
+    return replace(quality, verdict=verdict_of(quality))
 
 
 def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Quality:
@@ -106,12 +132,18 @@ def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Q
         ratios.append(quality.long_perplexity / reference.long_perplexity)
     ratio = math.nan if any(map(math.isnan, ratios)) else max(ratios)
 
-    probes = {
-        "copy": (model.copy_accuracy, reference.copy_accuracy),
-        "needle": (_share(model.needles) or 0.0, _share(reference.needles) or 0.0),
-    }
-    shares = {name: a / b for name, (a, b) in probes.items() if b >= _REFERENCE_PASSES}
-    retrieval = min(shares.values(), default=None)
+    quality = replace(
+        quality,
+        reference_copy_accuracy=reference.copy_accuracy,
+        reference_needle_accuracy=_share(reference.needles),
+    )
+    shares = retrieval_shares(quality)
+    left_out = [name for name in ("copy", "needle") if name not in shares]
+    stopping, stops = None, reference.stop_probability
+    if stops is not None and stops >= REFERENCE_STOPS:
+        stopping = (quality.stop_probability or 0.0) / stops
+    elif stops is not None:
+        left_out.append("stopping")
     kl, kl_se = _mean(model.windows("kl"))
     top1, top1_se = _mean(model.windows("guess") == reference.windows("guess"))
     ends = zip(model.reply_ends, reference.reply_ends, strict=True)
@@ -120,8 +152,7 @@ def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Q
         reference_perplexity=reference.perplexity[0],
         reference_perplexity_se=reference.perplexity[1],
         reference_long_perplexity=reference.long_perplexity,
-        reference_copy_accuracy=reference.copy_accuracy,
-        reference_needle_accuracy=_share(reference.needles),
+        reference_stop_probability=stops,
         perplexity_ratio=ratio,
         kl=kl,
         kl_se=kl_se,
@@ -129,17 +160,10 @@ def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Q
         top1_agreement=top1,
         top1_agreement_se=top1_se,
         reply_end_agreement=_share([ours == theirs for ours, theirs in ends if theirs is not None]),
-        retrieval=retrieval,
-        probes_left_out=[name for name in probes if name not in shares],
-        verdict=verdict(ratio, retrieval),
+        retrieval=min(shares.values(), default=None),
+        stopping=stopping,
+        probes_left_out=left_out,
     )
-
-
-def verdict(ratio: float, retrieval: float | None) -> Verdict:
-    if not ratio <= COLLAPSED_RATIO:
-        return "collapsed"
-    retrieves = retrieval is None or retrieval >= CLOSE_RETRIEVAL
-    return "close" if ratio <= CLOSE_RATIO and retrieves else "degraded"
 
 
 def _kl_by_position(model: SuiteScores) -> list[PositionKL]:
@@ -150,10 +174,14 @@ def _kl_by_position(model: SuiteScores) -> list[PositionKL]:
         [torch.arange(1, suite.seq_len).repeat(len(windows)), beyond.nonzero()[:, 0]]
     )
     last = max(suite.context, suite.seq_len)
-    edges = [0, *(2**n for n in range(7, last.bit_length() + 1) if 2**n < last), last]
+    edges = [0]
+    for edge in sorted({suite.seq_len, *(2**n for n in range(7, last.bit_length()))} - {last}):
+        before, after = ((places >= edges[-1]) & (places < edge)).sum(), (places >= edge).sum()
+        if edge <= suite.seq_len or min(before, after) >= _FEWEST_IN_BAND:
+            edges.append(edge)
     return [
         PositionKL(start=start, end=end, kl=float(values[inside].mean()))
-        for start, end in pairwise(edges)
+        for start, end in pairwise([*edges, last])
         if (inside := (places >= start) & (places < end)).any()
     ]
 

@@ -1,13 +1,17 @@
 """Measured quality and gates, as blocks."""
 
+import math
 from itertools import groupby
 
 from gqa_convert.report.blocks import Block, Table, figure, percent
 from gqa_convert.results import Gate, Quality
 
+_Z = 1.96  # standard errors in a 95% interval
+
 
 def quality_table(quality: Quality) -> Table:
     q, compared = quality, quality.reference_perplexity is not None
+    far = max(q.far_kl, key=lambda one: (math.isnan(one.kl), one.kl), default=None)
     rows = [
         [
             f"Perplexity, {q.windows} x {q.seq_len:,} tokens",
@@ -20,16 +24,50 @@ def quality_table(quality: Quality) -> Table:
             figure(q.reference_long_perplexity),
         ],
         ["KL from the reference", figure(q.kl, q.kl_se), ""],
+        *(
+            [[f"Highest far KL, at {far.start:,} to {far.end:,}", figure(far.kl), ""]]
+            if far
+            else []
+        ),
         ["Top-1 agreement", percent(q.top1_agreement, q.top1_agreement_se), ""],
         ["Copy accuracy", percent(q.copy_accuracy), percent(q.reference_copy_accuracy)],
-        ["Needle accuracy", percent(q.needle_accuracy), percent(q.reference_needle_accuracy)],
+        [
+            "Needles found (95% interval)",
+            _found([one.found for one in q.needles]),
+            _found([bool(one.reference_found) for one in q.needles]),
+        ],
+        [
+            "Stops at a reply's end",
+            percent(q.stop_probability),
+            percent(q.reference_stop_probability),
+        ],
         ["Replies that end with the reference's", percent(q.reply_end_agreement), ""],
     ]
     width = 3 if compared else 2
     return Table(["", "Model", "Reference"][:width], [row[:width] for row in rows if row[1]])
 
 
+def _found(flags: list[bool]) -> str:
+    """A count with Wilson's interval, which still has a width when none or all are found."""
+    if not flags:
+        return ""
+    found, total = sum(flags), len(flags)
+    centre, spread = found + _Z**2 / 2, _Z * math.sqrt(found * (total - found) / total + _Z**2 / 4)
+    low, high = (abs(centre + side * spread) / (total + _Z**2) for side in (-1, 1))
+    return f"{found} of {total} ({low:.0%} to {high:.0%})"
+
+
 def verdict_line(quality: Quality) -> str:
+    line, share = _verdict(quality), quality.learned_share
+    if share is None:
+        return f"{line} It could not be checked whether the model learned this text."
+    if share > 0:
+        part = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        return f"{line} The model learned {part} of the scored text, so the figures are too kind."
+    return line
+
+
+def _verdict(quality: Quality) -> str:
     where = f"{quality.text}, up to {quality.context:,} tokens"
     if quality.verdict is None:
         return f"Measured on {where}. A verdict needs a reference."
@@ -40,6 +78,8 @@ def verdict_line(quality: Quality) -> str:
         f"{figure(quality.perplexity_ratio)}x the reference's"
     )
     line += "." if quality.retrieval is None else f" and retrieval {quality.retrieval:.0%} of it."
+    if quality.stopping is not None:
+        line += f" It stops at the end of a reply {quality.stopping:.0%} as often."
     if quality.probes_left_out:
         line += f" Left out, as the reference fails it too: {', '.join(quality.probes_left_out)}."
     return line
@@ -53,7 +93,9 @@ def details(quality: Quality) -> list[Block]:
     rows = []
     for length, group in groupby(quality.needles, lambda needle: needle.length):
         needles = list(group)
-        missed = ", ".join(f"{one.depth:.0%}" for one in needles if not one.found)
+        # By tenths, since dozens of depths would not fit in a row.
+        tenths = sorted({int(one.depth * 10) for one in needles if not one.found})
+        missed = ", ".join(f"{one / 10:.0%}" for one in tenths)
         theirs = sum(bool(one.reference_found) for one in needles)
         found = f"{sum(one.found for one in needles)} of {len(needles)}"
         rows.append([f"{length:,}", missed, found, "" if quality.kl is None else str(theirs)])

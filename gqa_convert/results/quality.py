@@ -58,9 +58,17 @@ class Quality:
     top1_agreement_se: float | None = None
     reply_end_agreement: float | None = None
     retrieval: float | None = None
+    stop_probability: float | None = None  # of a chat model, exactly at the end of a reply
+    reference_stop_probability: float | None = None
+    stopping: float | None = None  # the first as a share of the second
     probes_left_out: list[str] | None = None
     verdict: Verdict | None = None
     learned_share: float | None = None  # of the scored text; None if that cannot be known
+
+    @property
+    def far_kl(self) -> list[PositionKL]:
+        """The bands of `kl_by_position` that reach past the short windows."""
+        return [one for one in self.kl_by_position or () if one.end > self.seq_len]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from gqa_convert.checkpoint.header import read_header
-from gqa_convert.checkpoint.tensors import held
+from gqa_convert.checkpoint.tensors import Checkpoint, held
 from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.results import Quality
+from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
 
 LOG = "training_log.jsonl"
 _STATE = "state.safetensors"
 _PROGRESS = "position"
 _COPY_SLACK = 0.03  # about two standard errors of the copy probe
+_STOP_KEPT, _STOP_SLACK = 0.9, 0.01
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,20 @@ class ValidationMetrics:
     long_score: float = 0.0  # the same, past the length of the usual window
     copy: float = 0.0
     needles: float = 0.0
+    stop: float = 0.0  # the probability of stopping at the end of a reply
 
 
 def metrics(quality: Quality) -> ValidationMetrics:
     if quality.kl is None:
         score, far = math.log(quality.perplexity), [math.log(quality.long_perplexity or 1)]
     else:
-        score = quality.kl
-        far = [one.kl for one in quality.kl_by_position or () if one.end > quality.seq_len]
+        score, far = quality.kl, [one.kl for one in quality.far_kl]
+    stop = quality.stop_probability or 0.0
+    if quality.reference_stop_probability is not None:
+        # To stop as seldom as the teacher is no loss.
+        stop = 0.0 if quality.stopping is None else min(stop, quality.reference_stop_probability)
     return ValidationMetrics(
-        score, fmean(far or [0]), quality.copy_accuracy, quality.needle_accuracy or 0
+        score, fmean(far or [0]), quality.copy_accuracy, quality.needle_accuracy or 0, stop
     )
 
 
@@ -46,13 +52,18 @@ def has_diverged(now: ValidationMetrics, first: ValidationMetrics) -> bool:
 
 
 def no_regression(now: ValidationMetrics, first: ValidationMetrics, needles: int) -> bool:
-    """Whether long windows and retrieval are no worse than the input's, noise aside."""
+    """Whether long windows, retrieval and stopping are no worse than the input's, noise aside."""
     two_errors = max(needles, 1) ** -0.5
     return (
         now.long_score <= first.long_score
         and now.copy >= first.copy - _COPY_SLACK
         and now.needles >= first.needles - two_errors
+        and _still_stops(now, first.stop)
     )
+
+
+def _still_stops(now: ValidationMetrics, before: float) -> bool:
+    return now.stop >= _STOP_KEPT * before - _STOP_SLACK
 
 
 @dataclass
@@ -67,6 +78,23 @@ class TrainState:
     best_score: float = 0.0
     stopped: str | None = None
     log_bytes: int = 0
+    best_stop: float = 0.0
+    suite: str | None = None  # the digest of the suite that gave `first` and the best figures
+
+    def start_from(self, first: ValidationMetrics, suite: str) -> None:
+        self.first, self.suite = first, suite
+        self.best_step, self.best_score, self.best_stop = 0, first.score, first.stop
+
+    def take_if_best(self, step: int, quality: Quality) -> bool:
+        now = metrics(quality)
+        better = (
+            now.score < self.best_score
+            and no_regression(now, self.first, len(quality.needles))
+            and _still_stops(now, self.best_stop)
+        )
+        if better:
+            self.best_step, self.best_score, self.best_stop = step, now.score, now.stop
+        return better
 
 
 def best_file(folder: Path, step: int) -> Path:
@@ -86,6 +114,20 @@ def save_best(folder: Path, step: int, models: StudentTeacher) -> None:
     _save(best_file(folder, step), tensors, {name: stored[name].dtype for name in tensors})
 
 
+def load_best(folder: Path, step: int, models: StudentTeacher) -> None:
+    """Through the loader, a block at a time, since saved names may differ from the module's."""
+    student = models.student
+    tensors = {**student.checkpoint.tensors, **read_header(best_file(folder, step))}
+    best = LazyModel(
+        Checkpoint(student.checkpoint.config, tensors), torch.device("cpu"), torch.float32
+    )
+    for piece in (OUTER, *range(len(best.blocks))):
+        with best.loaded(piece):
+            for name, weight in best.weights(piece):
+                if name in models.trained:
+                    models.trained[name].data.copy_(weight)
+
+
 def save_state(
     folder: Path, state: TrainState, models: StudentTeacher, optimizer: torch.optim.Optimizer
 ) -> None:
@@ -102,14 +144,17 @@ def save_state(
             path.unlink()
 
 
-def load_state(
-    folder: Path, models: StudentTeacher, optimizer: torch.optim.Optimizer
-) -> TrainState | None:
+def read_state(folder: Path) -> TrainState | None:
     if not (folder / _STATE).exists():
         return None
+    values = json.loads(bytes(read_header(folder / _STATE)[_PROGRESS].load().tolist()))
+    return TrainState(**values | {"first": ValidationMetrics(**values["first"])})
+
+
+def load_weights(folder: Path, models: StudentTeacher, optimizer: torch.optim.Optimizer) -> None:
+    """The trained weights and the optimizer's moments, as `save_state` left them."""
     entries = read_header(folder / _STATE)
-    values = json.loads(bytes(entries.pop(_PROGRESS).load().tolist()))
-    state = TrainState(**values | {"first": ValidationMetrics(**values["first"])})
+    del entries[_PROGRESS]
     for key, entry in entries.items():
         kind, _, name = key.partition("/")
         weight = models.trained[name]
@@ -117,4 +162,3 @@ def load_state(
             weight.data.copy_(entry.load())
         else:
             optimizer.state[weight][kind] = entry.load().to(weight.device)
-    return state

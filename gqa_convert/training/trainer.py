@@ -60,14 +60,36 @@ class Trainer:
         windows = (config.batch_tokens or 0) // dataset.plan.seq_len or max(
             usual, accelerator.num_processes
         )
-        saved = checkpoints.load_state(job.folder, models, self.adam)
+        saved = checkpoints.read_state(job.folder)
         self.fresh, self.state = saved is None, saved or checkpoints.TrainState(windows)
         self.steps = math.ceil(len(dataset) / self.state.windows_per_step)
+        self.teacher_hidden: list[torch.Tensor] = []
+        if saved:
+            self._resume()
         with accelerator.autocast():
             kept = config.activations.longest_kept(kept_per_token(models.student, probe))
         loss = TrainingLoss(models, config.distills, kept)
         self.loss, self.optimizer = accelerator.prepare(loss, self.adam)
-        self.teacher_hidden: list[torch.Tensor] = []
+
+    def _resume(self) -> None:
+        """Load the saved weights. Saved figures from another suite are measured again first."""
+        state, folder, digest = self.state, self.job.folder, self.job.suite.digest
+        stale = state.suite != digest and self.accelerator.is_main_process
+        best = state.best_step
+        with _tensor_cores():
+            if stale:
+                state.start_from(checkpoints.metrics(self.measure()), digest)
+                if best:
+                    checkpoints.load_best(folder, best, self.models)
+                    state.take_if_best(best, self.measure())
+            checkpoints.load_weights(folder, self.models, self.adam)
+            # No validation is left to judge the last state of a run that has ended.
+            if stale and state.stopped is None and state.step == self.steps != best:
+                self._keep_if_best(self.measure())
+
+    def _keep_if_best(self, quality: Quality) -> None:
+        if self.state.take_if_best(self.state.step, quality):
+            checkpoints.save_best(self.job.folder, self.state.step, self.models)
 
     def train(self) -> tuple[checkpoints.TrainState, int]:
         """Returns where the run ended, and the steps that it was to take."""
@@ -149,15 +171,19 @@ class Trainer:
             quality = self.measure()
             metrics = checkpoints.metrics(quality)
             if not state.step:
-                state.first, state.best_score = metrics, metrics.score
+                state.start_from(metrics, self.job.suite.digest)
             elif checkpoints.has_diverged(metrics, state.first):
                 state.stopped = "it diverged"
-            elif metrics.score < state.best_score and checkpoints.no_regression(
-                metrics, state.first, len(quality.needles)
-            ):
-                state.best_step, state.best_score = state.step, metrics.score
-                checkpoints.save_best(self.job.folder, state.step, self.models)
-            names = ("kl", "perplexity", "long_perplexity", "copy_accuracy", "needle_accuracy")
+            else:
+                self._keep_if_best(quality)
+            names = (
+                "kl",
+                "perplexity",
+                "long_perplexity",
+                "copy_accuracy",
+                "needle_accuracy",
+                "stop_probability",
+            )
             figures = {name: getattr(quality, name) for name in names}
             self.log({f"held_out_{name}": one for name, one in figures.items() if one is not None})
         state.stopped = broadcast_object_list([state.stopped])[0]
