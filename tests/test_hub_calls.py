@@ -193,3 +193,12 @@ def test_narrow_rights_that_suffice_are_accepted(hub, pooled):
     push(pooled)
     push(pooled, "org/closed", create_pr=True)
     assert hub.commits == 2
+
+
+def test_a_read_with_no_connection_gives_up_quickly(waits):
+    def connect():
+        raise hub_calls.httpx.ConnectError("refused")
+
+    with pytest.raises(hub_calls.HubUnreachableError):
+        hub_calls.call_hub(connect, "me/model")
+    assert waits == [1, 4]

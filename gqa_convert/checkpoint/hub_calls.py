@@ -17,6 +17,7 @@ from gqa_convert.library_internals import hub_client_factory
 
 RETRY_SECONDS = (1, 4, 15, 45)
 RATE_LIMIT_SECONDS = (*RETRY_SECONDS, 120, 120)  # together they outlast the five-minute window
+_CONNECT_RETRIES = 2
 LONGEST_WAIT = 600
 READ_TIMEOUT, WRITE_TIMEOUT = 30.0, 120.0  # seconds of silence, not the length of a transfer
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may {verb} the repo."
@@ -69,7 +70,9 @@ def call_hub(call: Callable[[], T], repo: str, *, write: bool = False, retry: bo
             failure = _explained(cause, repo, write)
             if not isinstance(failure, HubUnavailableError):
                 raise failure from error
-            wait = _wait(cause, tries) if retry else None
+            # With no network, a mistyped folder looks like a Hub id and must not take a minute.
+            offline = isinstance(cause, httpx.ConnectError) and not write and tries > _CONNECT_RETRIES
+            wait = _wait(cause, tries) if retry and not offline else None
             if wait is not None and wait > LONGEST_WAIT:
                 failure.next_step = f"Try again in {wait / 60:.0f} minutes."
             if wait is None or wait > LONGEST_WAIT:
