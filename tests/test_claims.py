@@ -162,3 +162,11 @@ def test_a_published_manifest_has_no_hash_of_the_text(fitted, text, out):
     published = json.dumps(manifest_to_publish(open_source(out)).to_json())
     hashes = (step["fingerprint"], step["data"][0]["identity"][:12], step["data"][0]["contents"])
     assert not any(one in published for one in hashes)
+
+
+def test_a_stored_verdict_is_judged_by_todays_rule(fitted, out):
+    manifest = shutil.copytree(fitted, out) / MANIFEST
+    figures = {"verdict": "degraded", "copy_accuracy": 0.01, "reference_copy_accuracy": 0.9}
+    edit_json(manifest, quality=read_json(manifest)["quality"] | figures)
+    with pytest.raises(RefusedError, match="has collapsed"):
+        check_push(out)

@@ -71,7 +71,9 @@ def call_hub(call: Callable[[], T], repo: str, *, write: bool = False, retry: bo
             if not isinstance(failure, HubUnavailableError):
                 raise failure from error
             # With no network, a mistyped folder looks like a Hub id and must not take a minute.
-            offline = isinstance(cause, httpx.ConnectError) and not write and tries > _CONNECT_RETRIES
+            offline = (
+                isinstance(cause, httpx.ConnectError) and not write and tries > _CONNECT_RETRIES
+            )
             wait = _wait(cause, tries) if retry and not offline else None
             if wait is not None and wait > LONGEST_WAIT:
                 failure.next_step = f"Try again in {wait / 60:.0f} minutes."

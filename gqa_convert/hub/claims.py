@@ -5,6 +5,7 @@ from dataclasses import replace
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, Origin, manifest_of
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.errors import RefusedError
+from gqa_convert.evaluation.verdict import verdict_of
 
 _ALLOW = "or add --allow-poor to push it all the same."
 
@@ -20,12 +21,16 @@ def manifest_to_publish(source: Source) -> Manifest:
     steps = [
         replace(one, fingerprint="", data=[*map(unhashed, one.data)]) for one in manifest.steps
     ]
-    changed = manifest.weights_hash and manifest.weights_hash != source.weights_hash
+    quality = manifest.quality
+    if manifest.weights_hash and manifest.weights_hash != source.weights_hash:
+        quality = None
+    elif quality and quality.verdict:  # it may have been given under a more lenient rule
+        quality = replace(quality, verdict=verdict_of(quality))
     return replace(
         manifest,
         steps=steps,
         inherited_data=[""] * len(manifest.inherited_data),
-        quality=None if changed else manifest.quality,
+        quality=quality,
     )
 
 
