@@ -53,7 +53,8 @@ def test_mean_is_exact_and_touches_only_keys_and_values(dtype, before, after, tm
             expected = (sum(heads) / len(heads)).flatten(0, 1).to(dtype)
         torch.testing.assert_close(new[name], expected, atol=0, rtol=0)
     assert read_json(out / "config.json") == read_json(source / "config.json") | {
-        "num_key_value_heads": after
+        "num_key_value_heads": after,
+        "rope_theta": 10000.0,
     }
     load(out)
 

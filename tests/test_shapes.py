@@ -54,7 +54,8 @@ def test_pooling_at_a_cache_ratio_is_plain_and_replays(llama, out, tmp_path):
     assert (result.kv_heads, result.head_dim) == (1, 8)
     assert "Only --method fit" in result.notes[0]
     assert read_json(out / "config.json") == read_json(llama / "config.json") | {
-        "num_key_value_heads": 1
+        "num_key_value_heads": 1,
+        "rope_theta": 10000.0,
     }
     assert gqa_convert.run(out / "gqa_convert.json", out=tmp_path / "again").kv_heads == 1
 

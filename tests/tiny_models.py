@@ -68,6 +68,11 @@ ROWS = {
         "vision_config": {**VISION, "model_type": "clip_vision_model"},
         "image_token_index": VOCABULARY - 1,
     },
+    "llava_next": {
+        "text_config": {**KV, "model_type": "mistral"},
+        "vision_config": {**VISION, "model_type": "clip_vision_model"},
+        "image_token_index": VOCABULARY - 1,
+    },
     "gemma3": {
         "text_config": {**KV, **WINDOWED, "head_dim": 16},
         "vision_config": VISION,

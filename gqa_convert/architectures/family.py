@@ -16,6 +16,7 @@ _ALIASES = {
     "num_attention_heads": ("n_head",),
     "num_hidden_layers": ("n_layer",),
     "max_position_embeddings": ("n_positions",),
+    "num_local_experts": ("num_experts",),
 }
 _LIMITS = {"num_hidden_layers": MAX_LAYERS, "num_attention_heads": MAX_HEADS}
 RESTORE_CONFIG = "Restore the config.json that belongs to these weights."
@@ -42,6 +43,21 @@ class Family:
     norm: Literal["none", "shared", "flat", "rows", "separate"] = "none"
     join: ResidualJoin = "plain"
     output_norm: str = "post_attention_layernorm"  # used when `join` is normed
+    # The other tensors, which are checked and then copied. A bias is there always, never, or
+    # when the config key of that name is set.
+    block_norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
+    shared_norms: tuple[str, ...] = ("q_norm", "k_norm")  # used when `norm` is shared
+    final_norm: str | None = "model.norm"
+    position_table: str | None = None
+    mlp: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    inner_key: str = "intermediate_size"  # four hidden sizes where it has no value
+    experts_key: str | None = None
+    shared_expert: bool = False
+    qkv_bias: str | bool = "attention_bias"
+    output_bias: str | bool = "attention_bias"
+    mlp_bias: str | bool = False
+    norm_bias: bool = False
+    head_bias: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that a config omits
     # Fields that depend on the config.
     varies: Callable[[Config], Mapping[str, Any]] = lambda _: {}

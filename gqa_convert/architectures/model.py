@@ -8,11 +8,16 @@ from typing import Any
 
 from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
 from gqa_convert.architectures.family import RESTORE_CONFIG, Family, size
-from gqa_convert.architectures.multimodal import text_model, with_text_model
+from gqa_convert.architectures.multimodal import is_wrapper, text_model, with_text_model
 from gqa_convert.architectures.reexpress import REEXPRESSIONS, WIDE_REEXPRESSIONS
 from gqa_convert.architectures.reexpress.rewrite import Reexpression
+from gqa_convert.architectures.rope_keys import with_version_4_keys
 from gqa_convert.architectures.spec import CUSTOM_MODULE, ModelSpec, resolve
-from gqa_convert.architectures.tensor_checks import require_agreement, require_unquantised
+from gqa_convert.architectures.tensor_checks import (
+    require_agreement,
+    require_layer_types,
+    require_unquantised,
+)
 from gqa_convert.checkpoint.companions import copy_companions, pin_tokenizer_class
 from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.source import Source, open_source
@@ -96,6 +101,7 @@ class Model:
 
     def whole(self, text: Checkpoint) -> Checkpoint:
         """What is saved for `text`, a changed copy of this model's checkpoint."""
+        text = Checkpoint(with_version_4_keys(text.config), text.tensors)
         whole = with_text_model(self.source.checkpoint, text)
         dropped = _DROPPED_KEYS[text.config["model_type"] == GROUPED_BIGCODE :]
         config = {key: value for key, value in whole.config.items() if key not in dropped}
@@ -125,6 +131,12 @@ def open_model(source: Source, wide: bool = False) -> Model:
     require_unquantised(checkpoint.tensors)
     rewrites = REEXPRESSIONS | (WIDE_REEXPRESSIONS if wide else {})
     if reexpression := rewrites.get(model_type):
+        if is_wrapper(source.config):
+            raise RefusedError(
+                f"The {model_type} text model of {source.name} has no KV-head setting, and cannot "
+                f"change its class inside {source.config['model_type']}.",
+                "Save the text model on its own, and convert that.",
+            )
         checkpoint = reexpression.apply(checkpoint)
     family = FAMILIES.get(checkpoint.config["model_type"])
     if family is None:
@@ -141,6 +153,7 @@ def open_model(source: Source, wide: bool = False) -> Model:
     spec = resolve(family, checkpoint)
     if checkpoint.tensors:
         require_agreement(checkpoint, spec)
+    require_layer_types(checkpoint.config, spec.layers)
     return Model(source, checkpoint, spec, reexpression)
 
 

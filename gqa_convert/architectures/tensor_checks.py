@@ -1,11 +1,12 @@
 """Checks that a checkpoint's tensors are the ones that its config describes."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from gqa_convert.architectures.family import RESTORE_CONFIG, size
+from gqa_convert.architectures.families import FAMILIES
+from gqa_convert.architectures.family import RESTORE_CONFIG
+from gqa_convert.architectures.inventory import inventory
 from gqa_convert.architectures.spec import ModelSpec
-from gqa_convert.checkpoint.tensors import FLOATS, Checkpoint, LazyTensor, Shape
+from gqa_convert.checkpoint.tensors import FLOATS, Checkpoint, Config, LazyTensor, Shape
 from gqa_convert.errors import RefusedError
 
 _QUANTISED = (".qweight", ".weight_scale", ".weight_scale_inv", ".SCB", ".absmax", ".scales")
@@ -40,41 +41,46 @@ def _quantised(sign: str) -> RefusedError:
     )
 
 
-def names_by_layer(
-    tensors: Mapping[str, LazyTensor], blocks: str, layers: int
-) -> dict[int, set[str]]:
-    found: dict[int, set[str]] = defaultdict(set)
-    for name in tensors:
-        index, _, rest = name.removeprefix(f"{blocks}.").partition(".")
-        if name.startswith(f"{blocks}.") and index.isdecimal():
-            found[int(index)].add(rest)
-    if set(found) != set(range(layers)):
+def require_layers(tensors: Mapping[str, LazyTensor], blocks: str, layers: int) -> None:
+    inside = (name.removeprefix(f"{blocks}.") for name in tensors if name.startswith(f"{blocks}."))
+    found = {int(index) for name in inside if (index := name.partition(".")[0]).isdecimal()}
+    if found != set(range(layers)):
         raise RefusedError(
             f"config.json has {layers} layers, but there are tensors for {len(found)}.",
             RESTORE_CONFIG,
         )
-    return found
+
+
+def require_absent(tensors: Mapping[str, LazyTensor], name: str) -> None:
+    """For a bias that transformers would ignore, and that a conversion would take as meant."""
+    if name in tensors:
+        raise RefusedError(
+            f"The weights hold {name}, but config.json rules it out.", RESTORE_CONFIG
+        )
+
+
+def require_layer_types(config: Config, layers: int) -> None:
+    kinds = config.get("layer_types")
+    if kinds is not None and not (isinstance(kinds, list) and len(kinds) == layers):
+        raise RefusedError(
+            f"layer_types in config.json does not have one entry for each of {layers} layers.",
+            RESTORE_CONFIG,
+        )
 
 
 def require_agreement(checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    """Every tensor that the class needs is there, in its shape."""
     tensors, family = checkpoint.tensors, spec.family
-    config = {**family.defaults, **checkpoint.config}
-    by_layer = names_by_layer(tensors, family.blocks, spec.layers)
-    slots = spec.slots()
-    # Expert models may mix dense and sparse layers; in any other, all layers are alike.
-    alike = not any("expert" in key for key in config)
-    usual = {name for names in by_layer.values() for name in names if name.endswith(".weight")}
-    for layer in range(spec.layers):
-        for name, slot in slots.items():
-            require_tensor(tensors, spec.prefix(layer) + name, slot.shape)
-        for name in sorted(usual) if alike else ():
-            shape = None
-            if name == "mlp.down_proj.weight" and isinstance(config.get("intermediate_size"), int):
-                shape = (spec.hidden, config["intermediate_size"])
-            require_tensor(tensors, f"{family.blocks}.{layer}.{name}", shape)
+    require_layers(tensors, family.blocks, spec.layers)
+    entries: Iterable[tuple[str, Shape | None]]
+    if family.model_type in FAMILIES:
+        entries = inventory(spec, {**family.defaults, **checkpoint.config}, tensors)
+    else:
+        from gqa_convert.architectures.unlisted import stock_inventory
 
-    embedding = require_tensor(tensors, f"{family.embedding}.weight")
-    shape = (size(config, "vocab_size", next(iter(embedding.shape), 1)), spec.hidden)
-    require_tensor(tensors, f"{family.embedding}.weight", shape)
-    if not config.get("tie_word_embeddings"):
-        require_tensor(tensors, "lm_head.weight", shape)
+        entries = stock_inventory(checkpoint, spec)
+    for name, shape in entries:
+        if shape is None:
+            require_absent(tensors, name)
+        else:
+            require_tensor(tensors, name, shape)

@@ -5,6 +5,7 @@ and must leave its output as it was.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,12 +17,14 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from gqa_convert.architectures.calls import ModuleCall, main_output, replaced, split_call
-from gqa_convert.architectures.family import Family, size
+from gqa_convert.architectures.family import RESTORE_CONFIG, Family, size
+from gqa_convert.architectures.inventory import Entries
 from gqa_convert.architectures.spec import ModelSpec, resolve
 from gqa_convert.architectures.stock import build, find_blocks, quiet, stock_config
 from gqa_convert.architectures.translate import pack, unpack
 from gqa_convert.checkpoint.tensors import Checkpoint, Config, LazyTensor
 from gqa_convert.errors import RefusedError, first_line
+from gqa_convert.library_internals import WeightLoader
 from gqa_convert.solver.attention import KV_PARTS, Attention
 
 _HEADS = 4
@@ -45,10 +48,34 @@ def examine(config: Config) -> Family:
     try:
         return _examined(json.dumps(config, sort_keys=True))
     except _DiffersError as error:
-        raise RefusedError(
-            f"The model type {config['model_type']} is not supported: {error}.",
-            "Run `gqa-convert families` to see what is.",
-        ) from None
+        raise unsupported(config, str(error)) from None
+
+
+def unsupported(config: Config, why: str) -> RefusedError:
+    return RefusedError(
+        f"The model type {config.get('model_type')} is not supported: {why}.",
+        "Run `gqa-convert families` to see what is.",
+    )
+
+
+def stock_inventory(checkpoint: Checkpoint, spec: ModelSpec) -> Entries:
+    """As `inventory`, from transformers' own class, built without weights."""
+    with torch.device("meta"):
+        module = build(checkpoint.config, torch.float32)
+    saved: dict[str, list[str]] = defaultdict(list)
+    for name, own in WeightLoader(module).module_names(checkpoint.tensors).items():
+        saved[own].append(name)
+    weights = dict(module.named_parameters())
+    for own, weight in weights.items():
+        if len(saved[own]) <= 1:
+            yield next(iter(saved[own]), own), tuple(weight.shape)
+        elif sum(checkpoint.tensors[name].numel for name in saved[own]) != weight.numel():
+            raise RefusedError(
+                f"Some of the tensors that make up {own} are missing.", RESTORE_CONFIG
+            )
+    for prefix in map(spec.prefix, range(spec.layers)):
+        for name, slot in spec.slots().items():
+            yield prefix + name, slot.shape if prefix + name in weights else None
 
 
 @lru_cache(maxsize=8)

@@ -77,6 +77,7 @@ def pin_tokenizer_class(folder: Path, name: str) -> None:
 
 
 CARD = "README.md"
+Licence = dict[str, str | list[str]]  # a model may be under several
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _MOST_CHARACTERS = 2**20
 
@@ -89,7 +90,7 @@ def read_card(path: Path) -> tuple[str, str]:
     return (front[1], card[front.end() :]) if front else ("", card)
 
 
-def licence_of(store: FileStore) -> dict[str, str]:
+def licence_of(store: FileStore) -> Licence:
     if CARD not in store.names:
         return {}
     import yaml
@@ -97,5 +98,9 @@ def licence_of(store: FileStore) -> dict[str, str]:
     with suppress(yaml.YAMLError, RecursionError):
         fields = yaml.load(read_card(store.file(CARD))[0], yaml.BaseLoader)
         if isinstance(fields, dict):
-            return {key: fields[key] for key in _LICENCE_KEYS if isinstance(fields.get(key), str)}
+            return {key: fields[key] for key in _LICENCE_KEYS if _is_text(fields.get(key))}
     return {}
+
+
+def _is_text(value: object) -> bool:
+    return all(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))

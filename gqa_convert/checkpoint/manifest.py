@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gqa_convert.checkpoint.companions import licence_of
+from gqa_convert.checkpoint.companions import Licence, licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
@@ -65,7 +65,7 @@ class Step:
 class Manifest:
     format_version: int = FORMAT_VERSION
     source: Origin
-    licence: dict[str, str]
+    licence: Licence
     source_kv_heads: int
     kv_heads: int
     source_head_dim: int | None = None  # a manifest without widths is of a plain shape

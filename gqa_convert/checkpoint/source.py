@@ -172,4 +172,6 @@ def _tensors(
         if key not in tables[shard]:
             raise RefusedError(f"The index puts {key} in {shard}, which lacks it.", FETCH_AGAIN)
         tensors[key] = tables[shard][key]
+    if not tensors:
+        raise RefusedError(f"{shards[0]} holds no tensors.", FETCH_AGAIN)
     return tensors

@@ -7,9 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from gqa_convert.architectures.families import GROUPED_BIGCODE
-from gqa_convert.architectures.multimodal import NESTED
+from gqa_convert.architectures.multimodal import auto_class
 from gqa_convert.architectures.spec import CUSTOM_MODULE
-from gqa_convert.checkpoint.companions import CARD, companion_names, is_legal, licence_of, matches
+from gqa_convert.checkpoint.companions import (
+    CARD,
+    Licence,
+    companion_names,
+    is_legal,
+    licence_of,
+    matches,
+)
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.checkpoint.stores import open_hub_repo
@@ -46,8 +53,7 @@ def files_to_push(source: Source, manifest: Manifest, repo: str) -> dict[str, Pa
     names = ["config.json", *companion_names(source.store.names)]
     names += ["model.safetensors.index.json"] * bool(source.index)
     names += [f"{CUSTOM_MODULE}.py"] * custom
-    nested = source.config.get("model_type") in NESTED
-    loader = "AutoModelForImageTextToText" if nested else "AutoModelForCausalLM"
+    loader = auto_class(source.config)
     licence, legal = _source_terms(manifest)
     # Before the card is written, since Markdown's escapes would disguise a secret.
     card = model_card(redacted(replace(manifest, licence=licence)), repo, loader, custom)
@@ -74,7 +80,7 @@ def stale_files(there: Collection[str], new: Collection[str]) -> list[str]:
     return sorted((rivals | companions) - {*new})
 
 
-def _source_terms(manifest: Manifest) -> tuple[dict[str, str], dict[str, Path]]:
+def _source_terms(manifest: Manifest) -> tuple[Licence, dict[str, Path]]:
     """The licence of a Hub source that was converted from a cache which lacked it."""
     if manifest.source.on_hub and not manifest.licence:
         with suppress(RefusedError):  # the source may be gone, or closed to this token

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from gqa_convert.architectures.model import Model, model_at
-from gqa_convert.architectures.multimodal import NESTED
+from gqa_convert.architectures.multimodal import auto_class
 from gqa_convert.architectures.stock import quiet, stock_config
 from gqa_convert.checkpoint.companions import has_tokenizer
 from gqa_convert.checkpoint.tensors import is_finite
@@ -71,7 +71,7 @@ def _probe_tokens(model: Model, seed: int) -> Tensor:
 def _stock_checks(
     model: Model, tokens: Tensor, device: torch.device, dtype: torch.dtype
 ) -> list[Check]:
-    auto: Any = AutoModelForImageTextToText if model.source_type in NESTED else AutoModelForCausalLM
+    auto = getattr(transformers, auto_class(model.source.config))
     try:
         with quiet():
             loaded, info = auto.from_pretrained(

@@ -54,7 +54,7 @@ def gpt2_config(old: Config) -> Config:
 
 def gpt2_tensors(rewrite: Rewrite) -> None:
     hidden, inner, old_config = rewrite.hidden, rewrite.config["n_inner"], rewrite.old_config
-    rewrite.embeddings("wte", "transformer.wte", "lm_head", head_bias=False)
+    rewrite.embeddings("wte", "transformer.wte", "lm_head")
     positions = (rewrite.config["n_positions"], hidden)
     rewrite.new["transformer.wpe.weight"] = require_tensor(rewrite.old, "wpe.weight", positions)
     rewrite.put("transformer.ln_f", rewrite.take("ln_f", hidden))
@@ -93,7 +93,7 @@ def opt_config(old: Config) -> Config:
 
 def opt_tensors(rewrite: Rewrite) -> None:
     hidden, inner = rewrite.hidden, rewrite.config["n_inner"]
-    rewrite.embeddings("decoder.embed_tokens", "transformer.wte", "lm_head", head_bias=False)
+    rewrite.embeddings("decoder.embed_tokens", "transformer.wte", "lm_head")
     count = rewrite.config["n_positions"]
     shape = (count + _OPT_POSITION_OFFSET, hidden)
     table = require_tensor(rewrite.old, "decoder.embed_positions.weight", shape)
@@ -102,14 +102,15 @@ def opt_tensors(rewrite: Rewrite) -> None:
     )
     rewrite.put("transformer.ln_f", rewrite.take("decoder.final_layer_norm", hidden))
     fuse = partial(_by_head, rewrite.heads, 1.0)
+    linear = partial(rewrite.take, bias=rewrite.old_config.get("enable_bias", True))
     for index in rewrite.layers("decoder.layers"):
         old, new = f"decoder.layers.{index}.", f"transformer.h.{index}."
-        thirds = [rewrite.take(f"{old}self_attn.{part}_proj", hidden, hidden) for part in "qkv"]
+        thirds = [linear(f"{old}self_attn.{part}_proj", hidden, hidden) for part in "qkv"]
         weight = derived((3 * hidden, hidden), fuse, *(third.weight for third in thirds))
         bias = derived((3 * hidden,), fuse, *(third.bias for third in thirds))
         rewrite.put(new + "attn.c_attn", Affine(weight, bias))
-        rewrite.put(new + "attn.c_proj", rewrite.take(old + "self_attn.out_proj", hidden, hidden))
+        rewrite.put(new + "attn.c_proj", linear(old + "self_attn.out_proj", hidden, hidden))
         rewrite.put(new + "ln_1", rewrite.take(old + "self_attn_layer_norm", hidden))
         rewrite.put(new + "ln_2", rewrite.take(old + "final_layer_norm", hidden))
-        rewrite.put(new + "mlp.c_fc", rewrite.take(old + "fc1", inner, hidden))
-        rewrite.put(new + "mlp.c_proj", rewrite.take(old + "fc2", hidden, inner))
+        rewrite.put(new + "mlp.c_fc", linear(old + "fc1", inner, hidden))
+        rewrite.put(new + "mlp.c_proj", linear(old + "fc2", hidden, inner))

@@ -12,6 +12,7 @@ from gqa_convert.architectures.reexpress.rewrite import (
     no_stock_class,
     rotary_decoder,
 )
+from gqa_convert.architectures.tensor_checks import require_tensor
 from gqa_convert.checkpoint.tensors import Config
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ def tensors(rewrite: Rewrite) -> None:
         heads: Tensor = rows.unflatten(0, (rewrite.heads, -1))
         return heads[:, order].flatten(0, 1)
 
-    rewrite.embeddings("wte", "model.embed_tokens", "lm_head", head_bias=True)
+    rewrite.embeddings("wte", "model.embed_tokens", "lm_head")
+    rewrite.new["lm_head.bias"] = require_tensor(rewrite.old, "lm_head.bias")
     rewrite.put("model.final_layernorm", rewrite.take("ln_f", hidden))
     for index in rewrite.layers("h"):
         old, new = f"h.{index}.", f"model.layers.{index}."
@@ -60,7 +62,8 @@ def tensors(rewrite: Rewrite) -> None:
             layer = _projection(rewrite, old, part)
             layer = layer if part == "v" else layer.rows(hidden, halved)
             rewrite.put(f"{new}self_attn.{part}_proj", layer)
-        rewrite.put(new + "self_attn.dense", rewrite.take(old + "attn.out_proj", hidden, hidden))
+        output = rewrite.take(old + "attn.out_proj", hidden, hidden, bias=False)
+        rewrite.put(new + "self_attn.dense", output)
         rewrite.put(new + "input_layernorm", rewrite.take(old + "ln_1", hidden))
         rewrite.put(new + "mlp.fc1", rewrite.take(old + "mlp.fc_in", inner, hidden))
         rewrite.put(new + "mlp.fc2", rewrite.take(old + "mlp.fc_out", hidden, inner))
@@ -69,8 +72,8 @@ def tensors(rewrite: Rewrite) -> None:
 def _projection(rewrite: Rewrite, block: str, part: str) -> Affine:
     hidden = rewrite.hidden
     if rewrite.old_config["model_type"] == "gptj":
-        return rewrite.take(f"{block}attn.{part}_proj", hidden, hidden)
+        return rewrite.take(f"{block}attn.{part}_proj", hidden, hidden, bias=False)
     which = "qvk".index(part)
-    return rewrite.take(block + "attn.qkv_proj", 3 * hidden, hidden).rows(
+    return rewrite.take(block + "attn.qkv_proj", 3 * hidden, hidden, bias=False).rows(
         hidden, lambda rows: rows.unflatten(0, (_CODEGEN_BLOCKS, 3, -1))[:, which].flatten(0, 1)
     )

@@ -1,5 +1,7 @@
 """gpt_neox as phi (parallel blocks), starcoder2 (sequential) or nemotron (also partial RoPE)."""
 
+from functools import partial
+
 from gqa_convert.architectures.family import number, rope_setting, size
 from gqa_convert.architectures.reexpress.rewrite import (
     Affine,
@@ -61,12 +63,15 @@ def tensors(rewrite: Rewrite) -> None:
             return layer
         return Affine(derived((hidden,), lambda gain: gain - 1, layer.weight), layer.bias)
 
-    rewrite.embeddings("embed_in", "model.embed_tokens", "embed_out", head_bias=target == "phi")
+    attention = partial(rewrite.take, bias=rewrite.old_config.get("attention_bias", True))
+    embedding = rewrite.embeddings("embed_in", "model.embed_tokens", "embed_out")
+    if target == "phi":
+        rewrite.new["lm_head.bias"] = constant(embedding.dtype, embedding.shape[0], 0.0)
     rewrite.put(f"model.{final_norm}", norm("final_layer_norm"))
     for index in rewrite.layers("layers"):
         old, new = f"layers.{index}.", f"model.layers.{index}."
         norms = {name: norm(old + name) for name in ("input_layernorm", "post_attention_layernorm")}
-        fused = rewrite.take(old + "attention.query_key_value", 3 * hidden, hidden)
+        fused = attention(old + "attention.query_key_value", 3 * hidden, hidden)
         inputs = {
             f"self_attn.{p}_proj": _third(fused, rewrite.heads, i) for i, p in enumerate("qkv")
         }
@@ -80,9 +85,7 @@ def tensors(rewrite: Rewrite) -> None:
             norms = {"input_layernorm": plain}
         for name, layer in (norms | inputs | {f"mlp.{up}": mlp}).items():
             rewrite.put(new + name, layer)
-        rewrite.put(
-            f"{new}self_attn.{output}", rewrite.take(old + "attention.dense", hidden, hidden)
-        )
+        rewrite.put(f"{new}self_attn.{output}", attention(old + "attention.dense", hidden, hidden))
         rewrite.put(f"{new}mlp.{down}", rewrite.take(old + "mlp.dense_4h_to_h", hidden, inner))
 
 

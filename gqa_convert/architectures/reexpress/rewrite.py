@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gqa_convert.architectures.family import size
-from gqa_convert.architectures.tensor_checks import names_by_layer, require_tensor
+from gqa_convert.architectures.tensor_checks import require_absent, require_layers, require_tensor
 from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, Config, LazyTensor, Shape
 from gqa_convert.errors import RefusedError
 
@@ -64,29 +64,32 @@ class Rewrite:
 
     def layers(self, blocks: str) -> range:
         count = size(self.config, "num_hidden_layers")
-        names_by_layer(self.old, blocks, count)
+        require_layers(self.old, blocks, count)
         return range(count)
 
-    def take(self, name: str, *shape: int, transposed: bool = False) -> Affine:
-        """A layer of the source, with a zero bias where it has none."""
+    def take(self, name: str, *shape: int, transposed: bool = False, bias: bool = True) -> Affine:
+        """A layer of the source. If its class has no `bias` there, the new one is zero."""
         weight = require_tensor(self.old, f"{name}.weight", shape[::-1] if transposed else shape)
         if transposed:
             weight = derived(shape, lambda tensor: tensor.T, weight)
-        if f"{name}.bias" not in self.old:
-            return Affine(weight, constant(weight.dtype, shape[0], 0.0))
-        return Affine(weight, require_tensor(self.old, f"{name}.bias", shape[:1]))
+        if bias:
+            return Affine(weight, require_tensor(self.old, f"{name}.bias", shape[:1]))
+        require_absent(self.old, f"{name}.bias")
+        return Affine(weight, constant(weight.dtype, shape[0], 0.0))
 
     def put(self, name: str, layer: Affine) -> None:
         self.new |= {f"{name}.weight": layer.weight, f"{name}.bias": layer.bias}
 
-    def embeddings(self, old: str, new: str, old_head: str, head_bias: bool) -> None:
+    def embeddings(self, old: str, new: str, old_head: str) -> LazyTensor:
+        """Tied weights may be stored under either name, or both. Returns one of them."""
         shape = (size(self.config, "vocab_size"), self.hidden)
-        self.new[f"{new}.weight"] = embedding = require_tensor(self.old, f"{old}.weight", shape)
-        if not self.config["tie_word_embeddings"]:
-            self.new["lm_head.weight"] = require_tensor(self.old, f"{old_head}.weight", shape)
-        if head_bias:
-            zeros = constant(embedding.dtype, shape[0], 0.0)
-            self.new["lm_head.bias"] = self.old.get(f"{old_head}.bias", zeros)
+        names = {f"{new}.weight": f"{old}.weight", "lm_head.weight": f"{old_head}.weight"}
+        stored = {name: one for name, one in names.items() if one in self.old}
+        for name, one in (
+            stored if self.config["tie_word_embeddings"] and stored else names
+        ).items():
+            self.new[name] = entry = require_tensor(self.old, one, shape)
+        return entry
 
 
 @dataclass(frozen=True)
