@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from own_code_models import OWN_CODE_ROWS
 from tiny import edit_json, load, logits, save_tiny, some_tokens, tensors
 from tiny_models import ROWS
 from torch.testing import assert_close
@@ -125,7 +126,7 @@ def test_the_runner_gives_the_whole_models_logits(source, tmp_path):
 
 def test_every_listed_family_has_a_row():
     listed = {one.model_type for one in gqa_convert.list_families().families}
-    assert listed <= {row.partition("/")[0] for row in ROWS}
+    assert listed <= {row.partition("/")[0] for row in ROWS} | {row for row, _ in OWN_CODE_ROWS}
 
 
 # The experiment does not know these families' tensor names, or cannot see past their clipping or

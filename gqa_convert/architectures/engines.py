@@ -3,7 +3,7 @@
 from gqa_convert.architectures.families import ENGINES, FAMILIES, GROUPED_BIGCODE
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.multimodal import NESTED
-from gqa_convert.architectures.reexpress import REEXPRESSIONS, WIDE_REEXPRESSIONS
+from gqa_convert.architectures.reexpress import OWN_CODE, REEXPRESSIONS, WIDE_REEXPRESSIONS
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.results import Families, FamilyRow
 
@@ -35,14 +35,19 @@ def tensor_parallel_sizes(spec: ModelSpec) -> list[int]:
 
 def engine_notes(spec: ModelSpec, model: Model) -> list[str]:
     family, source_type, notes = spec.family, model.source_type, []
-    if model.source.config.get("auto_map") and source_type != GROUPED_BIGCODE:
+    if source_type in OWN_CODE:
+        notes.append(
+            f"The source's own code is never run. The output is a {family.model_type} model, "
+            f"which computes what the published code of {source_type} does."
+        )
+    elif model.source.config.get("auto_map") and source_type != GROUPED_BIGCODE:
         notes.append(
             f"The source names its own code, which is ignored: it is read as stock {source_type}."
         )
     if source_type in REEXPRESSIONS:
         target = GROUPED_BIGCODE if spec.needs_custom_code else family.model_type
         notes.append(f"{source_type} has no KV-head setting, so the output is a {target} model.")
-    elif model.reexpression:
+    elif model.reexpression and source_type in WIDE_REEXPRESSIONS:
         notes.append(
             f"Not every engine reads a head_dim for {source_type}, so the output is rewritten "
             f"exactly as a {family.model_type} model."
@@ -108,8 +113,8 @@ def list_families() -> Families:
             becomes=one.becomes,
             kv_heads=limits.get(one.becomes, "any"),
             llama_cpp="as its output type",
-            wider_heads="as phi" if "phi" in one.becomes else "no",
+            wider_heads="as phi" if "phi" in one.becomes else _widening(one.becomes),
         )
-        for name, one in REEXPRESSIONS.items()
+        for name, one in (REEXPRESSIONS | OWN_CODE).items()
     ]
     return Families(families=rows)

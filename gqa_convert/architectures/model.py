@@ -8,8 +8,15 @@ from typing import Any
 
 from gqa_convert.architectures.families import FAMILIES, GROUPED_BIGCODE
 from gqa_convert.architectures.family import RESTORE_CONFIG, Family, size
+from gqa_convert.architectures.inventory import inventory
 from gqa_convert.architectures.multimodal import is_wrapper, text_model, with_text_model
-from gqa_convert.architectures.reexpress import REEXPRESSIONS, WIDE_REEXPRESSIONS
+from gqa_convert.architectures.reexpress import (
+    OWN_CODE,
+    REEXPRESSIONS,
+    WIDE_REEXPRESSIONS,
+    model_type_of,
+)
+from gqa_convert.architectures.reexpress.own_code import qwen_refusal, refusal
 from gqa_convert.architectures.reexpress.rewrite import Reexpression
 from gqa_convert.architectures.rope_keys import with_version_4_keys
 from gqa_convert.architectures.spec import CUSTOM_MODULE, ModelSpec, resolve
@@ -18,7 +25,7 @@ from gqa_convert.architectures.tensor_checks import (
     require_layer_types,
     require_unquantised,
 )
-from gqa_convert.checkpoint.companions import copy_companions, pin_tokenizer_class
+from gqa_convert.checkpoint.companions import copy_companions, has_tokenizer
 from gqa_convert.checkpoint.documents import atomically
 from gqa_convert.checkpoint.source import Source, open_source
 from gqa_convert.checkpoint.tensors import Checkpoint, StoredTensor
@@ -40,7 +47,7 @@ class Model:
 
     @property
     def source_type(self) -> str:
-        return str(self.source.config["model_type"])
+        return model_type_of(self.source.config)
 
     @property
     def as_saved(self) -> Checkpoint:
@@ -108,10 +115,13 @@ class Model:
         return Checkpoint(config, whole.tensors)
 
     def save(self, text: Checkpoint, folder: Path, max_shard_size: int) -> None:
-        write_checkpoint(self.whole(text), folder, max_shard_size)
-        copy_companions(self.source.with_companions(), self.source.store.names, folder)
-        if self.reexpression:
-            pin_tokenizer_class(folder, self.reexpression.tokenizer_class)
+        whole, names = self.whole(text), self.source.store.names
+        copy_companions(self.source.with_companions(), names, folder)
+        if self.reexpression and has_tokenizer(names):
+            from gqa_convert.architectures.tokenizer_files import keep_token_ids
+
+            keep_token_ids(self.source, folder, whole.config)
+        write_checkpoint(whole, folder, max_shard_size)
         if text.config["model_type"] == GROUPED_BIGCODE:
             code = Path(__file__).with_name(f"{CUSTOM_MODULE}.py")
             with atomically(folder / code.name) as scratch:
@@ -125,11 +135,14 @@ def model_at(location: str | Path, revision: str | None = None) -> Model:
 
 def open_model(source: Source, wide: bool = False) -> Model:
     checkpoint = text_model(source.checkpoint)
-    model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str):
+    model_type = model_type_of(checkpoint.config)
+    if not model_type:
         raise RefusedError("config.json names no model_type.", RESTORE_CONFIG)
+    checkpoint = Checkpoint(checkpoint.config | {"model_type": model_type}, checkpoint.tensors)
+    if model_type == "qwen":
+        raise qwen_refusal(checkpoint.config)
     require_unquantised(checkpoint.tensors)
-    rewrites = REEXPRESSIONS | (WIDE_REEXPRESSIONS if wide else {})
+    rewrites = REEXPRESSIONS | OWN_CODE | (WIDE_REEXPRESSIONS if wide else {})
     if reexpression := rewrites.get(model_type):
         if is_wrapper(source.config):
             raise RefusedError(
@@ -153,13 +166,22 @@ def open_model(source: Source, wide: bool = False) -> Model:
     spec = resolve(family, checkpoint)
     if checkpoint.tensors:
         require_agreement(checkpoint, spec)
+    if model_type in OWN_CODE:
+        _require_nothing_else(checkpoint, spec, model_type)
     require_layer_types(checkpoint.config, spec.layers)
     return Model(source, checkpoint, spec, reexpression)
 
 
+def _require_nothing_else(checkpoint: Checkpoint, spec: ModelSpec, model_type: str) -> None:
+    """A tensor that the stock class would ignore shows that the source's code was changed."""
+    known = dict(inventory(spec, checkpoint.config, checkpoint.tensors))
+    if extra := checkpoint.tensors.keys() - known.keys():
+        raise refusal({"model_type": model_type}, f"its published class has no {min(extra)}")
+
+
 def _require_stock_class(source: Source) -> None:
     """Many checkpoints carry a copy of their stock class. One of another name may differ."""
-    config, model_type = source.config, str(source.config["model_type"])
+    config, model_type = source.config, model_type_of(source.config)
     code = config.get("auto_map")
     own = str(code.get("AutoModelForCausalLM", "")) if isinstance(code, dict) else ""
     name, stem = own.rpartition(".")[2], re.escape(model_type.partition("_")[0])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from gqa_convert.checkpoint.documents import flush, read_object, write_object
+from gqa_convert.checkpoint.documents import flush
 from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER, FileStore
 
 _VOCABULARIES = (
@@ -66,14 +66,6 @@ def copy_companions(source: Path, names: Iterable[str], target: Path) -> None:
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
             flush(target / name)
-
-
-def pin_tokenizer_class(folder: Path, name: str) -> None:
-    """Without a named class, a model of a new type would get that type's tokenizer."""
-    path = folder / "tokenizer_config.json"
-    settings = read_object(path) if path.exists() else {}
-    if not settings.get("tokenizer_class"):
-        write_object(path, settings | {"tokenizer_class": name})
 
 
 CARD = "README.md"

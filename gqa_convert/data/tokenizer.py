@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from gqa_convert import progress
 from gqa_convert.architectures.multimodal import text_model
-from gqa_convert.architectures.stock import quiet, stock_config
+from gqa_convert.architectures.tokenizer_files import load_tokenizer, source_config
 from gqa_convert.checkpoint.companions import has_tokenizer
 from gqa_convert.checkpoint.documents import read_object
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.data.chat_template import ChatTemplate
 from gqa_convert.data.conversations import Messages, Tools
-from gqa_convert.errors import RefusedError, first_line
+from gqa_convert.errors import RefusedError
 
 _PROBE = "The 12 quick foxes' naïve  代码:\n\tdef f(x): return x**2  # done!"
 
@@ -55,19 +54,9 @@ class Tokenizer:
                 "Copy the base model's tokenizer files into its folder.",
             )
         self._source = source
-        config = stock_config(source.config)
-        try:
-            with quiet():
-                self.backend: Any = AutoTokenizer.from_pretrained(
-                    source.with_companions(), config=config, trust_remote_code=False
-                )
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise RefusedError(
-                f"The tokenizer of {source.name} does not load: {first_line(error)}.",
-                "Give it tokenizer files that stock transformers can read.",
-            ) from error
+        self.backend: Any = load_tokenizer(source)
         self._template = ChatTemplate(self.backend.apply_chat_template)
-        self._embedded = config.get_text_config().vocab_size
+        self._embedded = source_config(source).get_text_config().vocab_size
         marked = self.backend("a")["input_ids"][:1] != self.encode("a")[:1]
         # The token that starts every window, for a model that was trained to expect one.
         self.bos: int | None = self.backend("a")["input_ids"][0] if marked else None

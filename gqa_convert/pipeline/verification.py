@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gqa_convert.architectures.model import Model, model_at
 from gqa_convert.architectures.multimodal import auto_class
+from gqa_convert.architectures.reexpress import OWN_CODE
 from gqa_convert.architectures.stock import quiet, stock_config
 from gqa_convert.checkpoint.companions import has_tokenizer
 from gqa_convert.checkpoint.tensors import is_finite
@@ -27,6 +28,11 @@ _LENGTH = 48
 @torch.no_grad()
 def verify(options: Verify) -> Verification:
     model = model_at(options.model, options.revision)
+    if model.source_type in OWN_CODE:
+        raise RefusedError(
+            f"{model.source.name} loads only with its own code, which is never run here.",
+            "Verify a conversion of it, with this model as --reference.",
+        )
     reference = model_at(options.reference) if options.reference else None
     shapes = {(one.spec.layers, one.spec.hidden) for one in (model, reference) if one}
     if len(shapes) > 1:

@@ -3,7 +3,7 @@
 from gqa_convert.architectures.family import size
 from gqa_convert.architectures.reexpress.rewrite import Rewrite, constant
 from gqa_convert.architectures.tensor_checks import require_tensor
-from gqa_convert.checkpoint.tensors import Config, split_rows
+from gqa_convert.checkpoint.tensors import Config
 
 # What the old class assumes and the new one does not.
 _QWEN2_DEFAULTS = {
@@ -35,7 +35,7 @@ def qwen2_config(old: Config) -> Config:
 
 
 def qwen2_tensors(rewrite: Rewrite) -> None:
-    _keep_all(rewrite)
+    rewrite.keep_all()
     for index in rewrite.layers("layers"):
         name = f"model.layers.{index}.self_attn.o_proj"
         dtype = require_tensor(rewrite.new, f"{name}.weight").dtype
@@ -50,22 +50,12 @@ def phi3_config(old: Config) -> Config:
 
 
 def phi3_tensors(rewrite: Rewrite) -> None:
-    _keep_all(rewrite)
+    rewrite.keep_all()
     width = size(rewrite.config, "head_dim", rewrite.hidden // rewrite.heads)
     keys = size(rewrite.config, "num_key_value_heads") * width
     inner = size(rewrite.config, "intermediate_size")
-    fused = {
-        ("self_attn", "qkv"): {"q": rewrite.heads * width, "k": keys, "v": keys},
-        ("mlp", "gate_up"): {"gate": inner, "up": inner},
-    }
+    attention = {"q_proj": rewrite.heads * width, "k_proj": keys, "v_proj": keys}
     for index in rewrite.layers("layers"):
-        for (module, name), rows in fused.items():
-            key = f"model.layers.{index}.{module}.{{}}_proj.weight".format
-            whole = require_tensor(rewrite.new, key(name), (sum(rows.values()), rewrite.hidden))
-            del rewrite.new[key(name)]
-            rewrite.new |= zip(map(key, rows), split_rows(whole, [*rows.values()]), strict=True)
-
-
-def _keep_all(rewrite: Rewrite) -> None:
-    for name, tensor in rewrite.old.items():
-        rewrite.new[name if name.startswith("lm_head.") else f"model.{name}"] = tensor
+        block = f"model.layers.{index}"
+        rewrite.split(f"{block}.self_attn", "qkv_proj", attention)
+        rewrite.split(f"{block}.mlp", "gate_up_proj", {"gate_proj": inner, "up_proj": inner})

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 from gqa_convert.architectures.family import size
 from gqa_convert.architectures.tensor_checks import require_absent, require_layers, require_tensor
-from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, Config, LazyTensor, Shape
+from gqa_convert.checkpoint.tensors import (
+    Checkpoint,
+    ComputedTensor,
+    Config,
+    LazyTensor,
+    Shape,
+    split_rows,
+)
 from gqa_convert.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -77,6 +84,17 @@ class Rewrite:
         require_absent(self.old, f"{name}.bias")
         return Affine(weight, constant(weight.dtype, shape[0], 0.0))
 
+    def keep_all(self) -> None:
+        for name, tensor in self.old.items():
+            self.new[name if name.startswith("lm_head.") else f"model.{name}"] = tensor
+
+    def split(self, module: str, fused: str, rows: Mapping[str, int]) -> None:
+        """Replace a kept projection by those whose rows it stacks."""
+        name = f"{module}.{{}}.weight".format
+        whole = require_tensor(self.new, name(fused), (sum(rows.values()), self.hidden))
+        del self.new[name(fused)]
+        self.new |= zip(map(name, rows), split_rows(whole, [*rows.values()]), strict=True)
+
     def put(self, name: str, layer: Affine) -> None:
         self.new |= {f"{name}.weight": layer.weight, f"{name}.bias": layer.bias}
 
@@ -98,7 +116,6 @@ class Reexpression:
     prefix: str  # which a checkpoint may or may not have been saved with
     config: Callable[[Config], Config]
     tensors: Callable[[Rewrite], None]
-    tokenizer_class: str = "GPT2Tokenizer"
 
     def apply(self, checkpoint: Checkpoint) -> Checkpoint:
         old = {name.removeprefix(self.prefix): one for name, one in checkpoint.tensors.items()}
