@@ -19,6 +19,7 @@ from gqa_convert.checkpoint.tensors import Checkpoint, LazyTensor, is_finite, to
 from gqa_convert.errors import RefusedError
 from gqa_convert.library_internals import WeightLoader
 from gqa_convert.runtime.hardware import compute_dtype
+from gqa_convert.runtime.sliding_window import use_blockwise_windows
 
 OUTER = -1  # the piece that is not a block: embeddings, final norm and head
 
@@ -49,6 +50,7 @@ class LazyModel:
         self.dtype = dtype or compute_dtype(checkpoint.dtype, device)
         with init_empty_weights(include_buffers=False):
             self.module = build(checkpoint.config, self.dtype)
+        use_blockwise_windows(self.module)
         self.path, self.blocks = find_blocks(self.module)
         self._loader = WeightLoader(self.module)
         self._saved: dict[int, list[str]] = defaultdict(list)
