@@ -208,7 +208,7 @@ REFUSALS = {
     "points outside": lambda f: _index(f, "../elsewhere.safetensors"),
     "not safe": lambda f: as_pickle(f, lambda w: w | {"x": _Payload(f.parent / "ran")}),
     "implies the shape (16, 32)": _config(num_key_value_heads=2),
-    "implies the shape (32, 64)": _config(intermediate_size=64),
+    "implies the shape (64, 32) for model.layers.0.mlp.gate_proj": _config(intermediate_size=64),
     "has 3 layers": _config(num_hidden_layers=3),
     "from 1 to 2,048": _config(num_hidden_layers=10**9),
     "not a whole number": _config(num_attention_heads="4"),
