@@ -4,13 +4,25 @@ tests/test_library_internals.py has one test for each, which fails when a releas
 The imports are late, because reading a `.bin` file must not wait for transformers.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
 def storage_offset(meta_tensor: Any) -> int | None:
     """Where in its file a tensor's storage lies, as `torch.load` notes on the meta device."""
     return getattr(meta_tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def packed_linear(weight: Any, bias: Any, rows: int) -> Callable[[Any], Any] | None:
+    """A linear layer with its weight in oneDNN's own layout, where this torch and CPU have one."""
+    import torch
+
+    try:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        product = torch.ops.mkldnn._linear_pointwise
+    except (AttributeError, RuntimeError):
+        return None
+    return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
 def reset_accelerate(keep_process_group: bool) -> None:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import Accelerator
 from huggingface_hub import set_client_factory
@@ -20,6 +21,14 @@ def test_torch_says_where_a_pickled_storage_lies(tmp_path):
     start = storage_offset(torch.load(path, map_location="meta", weights_only=True)["a"])
     assert start is not None, "torch no longer sets _checkpoint_offset"
     assert path.read_bytes()[start:].startswith(values.numpy().tobytes())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_a_packed_linear_layer_gives_the_same_product():
+    layer, inputs = torch.nn.Linear(24, 40).requires_grad_(False), torch.randn(3, 2, 24)
+    packed = library_internals.packed_linear(layer.weight, layer.bias, 3)
+    assert packed is not None, "torch no longer has _reorder_linear_weight"
+    torch.testing.assert_close(packed(inputs), layer(inputs))
 
 
 def test_accelerate_forgets_an_earlier_precision():
