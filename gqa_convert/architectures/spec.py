@@ -67,6 +67,8 @@ class ModelSpec:
             if family.norm in ("flat", "rows"):
                 shape = (counts[part] * d,) if family.norm == "flat" else (counts[part], d)
                 slots[f"{part}_norm.weight"] = TensorSlot(shape, gain)
+            elif family.norm == "shared" and family.wide_engines:  # it follows the heads' width
+                slots[f"{part}_norm.weight"] = TensorSlot((d,), (f"{part}_common_gain",))
             elif family.norm == "separate":
                 for head in range(counts[part]):
                     slots[f"{part}_layernorm.norms.{head}.weight"] = TensorSlot((d,), gain, head)

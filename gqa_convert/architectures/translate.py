@@ -15,6 +15,8 @@ from gqa_convert.solver.attention import Attention, AttentionSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+_HEADLESS_PARTS = ("o_bias", "q_common_gain", "k_common_gain")
+
 
 def unpack(tensors: Mapping[str, Tensor], spec: ModelSpec) -> Attention:
     """`tensors` are named as inside the attention module. Slots that are absent are skipped."""
@@ -28,7 +30,7 @@ def unpack(tensors: Mapping[str, Tensor], spec: ModelSpec) -> Attention:
         tensor, part = tensors[name], slot.parts[0]
         if slot.head is not None:
             single.setdefault(part, []).append(tensor)
-        elif part == "o_bias" or (part.endswith("gain") and tensor.ndim == 2):
+        elif part in _HEADLESS_PARTS or (part.endswith("gain") and tensor.ndim == 2):
             parts[part] = tensor
         else:
             pieces = [tensor.T if part == "o" else tensor]
