@@ -18,14 +18,15 @@ from gqa_convert.checkpoint.tensors import held
 from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.data import prompts as builtin
 from gqa_convert.data.tokenizer import Tokenizer
-from gqa_convert.runtime.decoding import continue_prompts
+from gqa_convert.runtime.decoding import continue_prompts, pack_linear_layers
 from gqa_convert.runtime.hardware import compute_dtype, free_memory, release_memory, require_memory
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.runtime.placement import whole
 
-# Decoding is bound by reading the cache, so many short rows cost less than a few long ones.
-ROW = 128
-_MOST_ROWS = {"cpu": 160, "cuda": 1024}
+# Long enough for names and phrases to return. Longer rows cost more, as they make smaller batches
+# and a larger cache.
+ROW = 256
+_MOST_ROWS = {"cpu": 80, "cuda": 1024}
 _FEWEST_ROWS = 8
 _CHAT_EVERY = 3
 
@@ -78,6 +79,8 @@ class ModelSamples:
         room = free_memory(self._device) // 2 // self._row_bytes()
         batches = -(-len(missing) // max(min(room, _MOST_ROWS[self._device.type]), 1))
         size = -(-len(missing) // batches)
+        if self._device.type == "cpu":
+            pack_linear_layers(module, size)
         with progress.task("Sampling text", len(missing) * self._length) as advance:
             for start in range(0, len(missing), size):
                 wanted = missing[start : start + size]
@@ -104,8 +107,11 @@ class ModelSamples:
         self.prepare(head=head, **{part: count})
         return self.take(part, count)
 
+    def _is_chat(self, index: int) -> bool:
+        return self._tokenizer.chats and index % _CHAT_EVERY == 1
+
     def _prompt(self, part: str, index: int) -> list[int]:
-        chat = self._tokenizer.chats and index % _CHAT_EVERY == 1
+        chat = self._is_chat(index)
         choices = list(builtin.QUESTIONS if chat else builtin.PLAIN)
         random.Random(f"{self._seed} {part}").shuffle(choices)
         if chat:
@@ -116,8 +122,13 @@ class ModelSamples:
         # Each row has its own draws, so it does not depend on the rows sampled beside it.
         sources = [random.Random(f"{self._seed} {part} {index}") for part, index in wanted]
         draws = torch.tensor([[one.random() for _ in range(self._length)] for one in sources])
+        # A plain row stays one document. After its end some models write nothing but more ends.
+        plain = [row for row, (_, index) in enumerate(wanted) if not self._is_chat(index)]
+        stops = [one for one in self._tokenizer.stops if one < self._model.vocabulary]
+        barred = torch.tensor(plain, dtype=torch.long)[:, None], torch.tensor(stops).long()
 
         def choose(logits: Tensor, position: int) -> Tensor:
+            logits[barred] = -torch.inf
             total = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
             point = draws[:, position, None].to(total.device) * total[:, -1:]
             return torch.searchsorted(total, point)[:, 0].clamp_max(total.shape[1] - 1)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
+from gqa_convert.library_internals import packed_linear
 from gqa_convert.progress import Tick
 
 
@@ -64,6 +65,18 @@ class Decoder:
         output = self.model(input_ids=tokens, attention_mask=mask, **self._arguments)
         logits: Tensor = output.logits[:, -1]
         return logits
+
+
+def pack_linear_layers(model: nn.Module, rows: int) -> None:
+    """Leave a model on the CPU fit only for decoding this many rows, which it then does faster.
+
+    A plain product lays its weight out for the kernel at every call, and with few rows that
+    takes as long as the arithmetic.
+    """
+    for layer in model.modules():
+        if type(layer) is nn.Linear and (packed := packed_linear(layer.weight, layer.bias, rows)):
+            vars(layer)["forward"] = packed
+            layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
 @torch.no_grad()
