@@ -3,11 +3,14 @@
 import torch
 
 
-def rotated(states, spec, theta=10_000.0):
+def frequencies(spec):
+    return 10_000.0 ** -(torch.arange(0, spec.rotary_dims, 2) / max(spec.rotary_dims, 1))
+
+
+def rotated(states, spec):
     """`states` is (B, heads, T, d)."""
     re, im = spec.rotary_pairs()
-    frequencies = theta ** -(torch.arange(0, spec.rotary_dims, 2) / max(spec.rotary_dims, 1))
-    angles = torch.arange(states.shape[2])[:, None] * frequencies
+    angles = torch.arange(states.shape[2])[:, None] * frequencies(spec)
     turned = states.clone()
     turned[..., re] = states[..., re] * angles.cos() - states[..., im] * angles.sin()
     turned[..., im] = states[..., im] * angles.cos() + states[..., re] * angles.sin()
@@ -32,3 +35,30 @@ def heads(attention, x, keys=None):
 def attend(attention, x, keys=None):
     mixed = torch.einsum("bhtd,hdD->btD", heads(attention, x, keys), attention["o"])
     return mixed + attention.parts.get("o_bias", 0)
+
+
+def fitting_a_width(attention, target, matching):
+    """`attention` with new keys and values, which the shape `target` can hold without loss.
+
+    Keys use only the `matching` frequencies, which the target has too.
+    """
+    spec, size = attention.spec, attention.kv_heads // target.kv_heads
+    hidden, spread = attention["k"].shape[2], attention["k"].std()
+
+    def mixed(rows, rank, dtype=torch.float32):
+        """(K, rows, D + 1), of this rank in each group. The last column is a bias."""
+        shared = torch.randn(target.kv_heads, 1, rank, hidden + 1, dtype=dtype)
+        mixing = torch.randn(target.kv_heads, size, rows, rank, dtype=dtype)
+        return (mixing @ shared).flatten(0, 1) * spread / max(rank, 1) ** 0.5
+
+    keys = torch.zeros(spec.kv_heads, spec.head_dim, hidden + 1)
+    re, im = (keys[:, one] for one in spec.rotary_pairs())
+    for pair in matching.nonzero()[:, 0]:
+        rows = mixed(1, 1, torch.complex64)[:, 0]
+        re[:, pair], im[:, pair] = rows.real, rows.imag
+    unrotated = spec.head_dim - spec.rotary_dims
+    keys[:, spec.rotary_dims :] = mixed(unrotated, target.head_dim - target.rotary_dims)
+    parts = {}
+    for name, rows in (("k", keys), ("v", mixed(spec.head_dim, target.head_dim))):
+        parts |= {name: rows[..., :-1], f"{name}_bias": rows[..., -1]}
+    return attention.updated({name: parts[name] for name in parts.keys() & attention.parts.keys()})

@@ -8,6 +8,7 @@ from gqa_convert import RefusedError
 from gqa_convert.architectures.model import open_model
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.data import sampling
+from gqa_convert.data.calibration import calibration_set
 from gqa_convert.data.mixture import MixtureDataset, MixturePlan
 from gqa_convert.data.tokenizer import Tokenizer, TokenSampler
 
@@ -42,6 +43,25 @@ def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_p
         samples(2).take("body", 128)
 
 
+def test_a_plain_sample_never_ends_its_document_and_a_chat_may(chatty, tokens):
+    model = open_model(open_source(chatty))
+    rows = sampling.ModelSamples(model, tokens, 3, torch.device("cpu")).take("body", 60 * 128)
+    ends = (rows.view(60, 128)[:, 64:] == tokens.separator[0]).sum(1)
+    assert ends[0::3].sum() == ends[2::3].sum() == 0 < ends[1::3].sum()
+
+
+@pytest.mark.parametrize(("rotary", "recall"), [(True, "F"), (False, "R")])
+def test_heads_are_weighed_on_text_and_some_recall(rotary, recall, tokens):
+    plan = MixturePlan(8192, 512, 8192, 8192, 0, rotary)
+    mixture = MixtureDataset(torch.arange(plan.text_tokens) % 200 + 2, tokens.sampler, plan)
+    data = calibration_set(mixture, 24)
+    assert [plan.cycle[index].replace("L", "T") for index in data.probed] == ["T"] * 8 + [
+        recall
+    ] * 2
+    assert not set(data.probed) & set(data.held_out)
+    assert not data.natural & set(mixture.indices("FRO"))
+
+
 @pytest.mark.parametrize("rotary_dims", [0, 8])
 def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens):
     plan = MixturePlan(40_000, 256, 4096, 4096, 0, bool(rotary_dims))
@@ -61,7 +81,7 @@ def test_the_mixture_has_repeats_openings_and_long_positions(rotary_dims, tokens
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_short_calibration_shows_recall_at_every_distance(seed):
-    plan = MixturePlan(11_264, 512, 8192, 8192, seed, rotary=True)
+    plan = MixturePlan(8192, 512, 8192, 8192, seed, rotary=True)
     ends = torch.arange(plan.text_tokens) % 100 == 0
     text = torch.arange(2, 2 + len(ends)).masked_fill(ends, 1)
     sampler = TokenSampler(torch.arange(2, 50_000), None)

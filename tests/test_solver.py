@@ -20,7 +20,10 @@ from gqa_convert.solver import pool
 from gqa_convert.solver.attention import KV_PARTS, Attention, AttentionSpec
 from gqa_convert.solver.fit import FitSteps, fit
 from gqa_convert.solver.grouping import best_groups
+from gqa_convert.solver.key_layout import KeyLayout, ScoreSpec
+from gqa_convert.solver.muon import Muon
 from gqa_convert.solver.objective import held_out_error
+from gqa_convert.solver.refit import refit_output
 
 D, HEAD = 24, 4
 SPEC = partial(AttentionSpec, 0, 0, HEAD)  # `random_attention` fills in the numbers of heads
@@ -73,11 +76,32 @@ def disguised(attention):
     return Attention(parts, spec).reordered(torch.randperm(count))
 
 
+def wider(attention, kv_heads, factor):
+    spec = attention.spec
+    width, rotary_dims = int(spec.head_dim * factor), int(spec.rotary_dims * factor) // 2 * 2
+    return replace(spec, kv_heads=kv_heads, head_dim=width, rotary_dims=rotary_dims)
+
+
+def layout_for(source, target, positions=12):
+    old, new = (
+        ScoreSpec(tuple(oracle.frequencies(one).tolist()), one.head_dim**-0.5)
+        for one in (source, target)
+    )
+    return KeyLayout.between(old, new, positions)
+
+
+def fitted_to(target, objective, **steps):
+    source, generator = objective.source, torch.Generator().manual_seed(0)
+    layout = layout_for(source.spec, target)
+    return fit(source, target, objective, FitSteps(**steps), generator, layout)
+
+
 class OracleObjective:
-    learn, held_out = range(6), (6,)
+    learn = natural = probed = range(6)
+    held_out = (6,)
 
     def __init__(self, source):
-        self.source, self.x = source, torch.randn(7, 4, 12, D) + 0.5
+        self.source, self.x = source, torch.randn(7, 4, 12, source["q"].shape[2]) + 0.5
 
     def inputs(self, batch):
         return self.x[batch]
@@ -158,11 +182,124 @@ def test_no_kept_step_makes_held_out_error_worse(spec, shape, biased, seed):
     source = random_attention(spec, shape[0] * shape[1], shape[2], biased)
     objective, errors = OracleObjective(source), []
     for steps in (FitSteps(epochs=0, refit=False), FitSteps(refit=False), FitSteps()):
+        steps = replace(steps, compensation=False)  # noqa: PLW2901  # it aims at other targets
         fitted = fit(
             source, fewer(source, shape[0]), objective, steps, torch.Generator().manual_seed(0)
         )
         errors.append(held_out_error(objective, fitted.attention))
     assert errors[2] <= errors[1] <= errors[0]
+
+
+@given(
+    spec=specs,
+    shape=shapes,
+    biased=st.booleans(),
+    factor=st.sampled_from([1.5, 2, 4]),
+    seed=st.integers(0, 999),
+)
+def test_heads_that_fit_a_wider_shape_lose_nothing(spec, shape, biased, factor, seed):
+    torch.manual_seed(seed)
+    source, x = random_attention(spec, shape[0] * shape[1], shape[2], biased), torch.randn(2, 20, D)
+    target = wider(source, shape[0], factor)
+    old, new = (oracle.frequencies(one) for one in (source.spec, target))
+    source = oracle.fitting_a_width(source, target, torch.isclose(old[:, None], new).any(1))
+    merged = fitted_to(target, OracleObjective(source)).attention
+    assert merged["k"].shape == (shape[0], target.head_dim, D)
+    assert_close(oracle.attend(merged, x), oracle.attend(source, x), atol=2e-3, rtol=1e-3)
+
+
+@given(spec=specs, biased=st.booleans(), seed=st.integers(0, 999))
+def test_a_wider_head_loses_less(spec, biased, seed):
+    torch.manual_seed(seed)
+    objective = OracleObjective(random_attention(spec, 4, 1, biased))
+    plain, double, quadruple = (
+        fitted_to(wider(objective.source, 1, factor), objective, epochs=0, refit=False).attention
+        for factor in (1, 2, 4)
+    )
+    errors = [held_out_error(objective, one) for one in (quadruple, double, plain)]
+    assert errors == sorted(errors)
+
+
+@given(pairs=st.integers(1, 48), extra=st.integers(0, 80))
+def test_every_frequency_gets_a_close_pair_and_every_pair_one_frequency(pairs, extra):
+    old, new = (SPEC(rotary_dims=2 * count) for count in (pairs, pairs + extra))
+    layout, step = layout_for(old, new, 8192), 10_000 ** (1 / pairs)
+    for one in (layout, layout.pooled()):
+        assert sorted(p for band in one.bands for p in band.target) == list(range(pairs + extra))
+        assert [f for band in one.bands for f in band.source] == list(range(pairs))
+    closest = oracle.frequencies(new)[[band.target[0] for band in layout.bands]]
+    assert (closest / oracle.frequencies(old)).log().abs().exp().max() < step**0.61
+
+
+def test_twice_the_width_gives_each_frequency_its_own_pair_and_the_next():
+    layout = layout_for(SPEC(rotary_dims=64), SPEC(rotary_dims=128))
+    assert [band.target for band in layout.bands] == [(2 * i, 2 * i + 1) for i in range(32)]
+
+
+def test_only_frequencies_that_stay_in_phase_share_a_band():
+    spec = SPEC(rotary_dims=64)
+    for positions in (512, 8192):
+        angles = oracle.frequencies(spec) * positions
+        bands = [list(band.source) for band in layout_for(spec, spec, positions).pooled().bands]
+        assert len(bands[0]) == 1 < len(bands[-1])
+        assert all(angles[band].max() - angles[band].min() <= 1.5 for band in bands)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_band_keeps_what_slow_frequencies_have_in_common(interleaved):
+    """Each head has one complex number in all its slow pairs, so a band has room for all heads."""
+    torch.manual_seed(0)
+    spec = AttentionSpec(4, 4, 16, 16, interleaved)
+    parts = {name: torch.randn(4, 16, D) / D**0.5 for name in "qvo"} | {"k": torch.zeros(4, 16, D)}
+    parts["v"] = parts["v"][:1].repeat(4, 1, 1)
+    for dims in spec.rotary_pairs():
+        parts["k"][:, dims][:, 4:] = torch.randn(4, 1, D) / D**0.5
+    objective, target = OracleObjective(Attention(parts, spec)), replace(spec, kv_heads=1)
+    apart, pooled = (
+        fitted_to(target, objective, epochs=0, refit=False, compensation=False, bands=bands)
+        for bands in (False, True)
+    )
+    assert pooled.errors["closed form"] < 0.05 * apart.errors["closed form"]
+
+
+def test_the_output_refit_finds_what_the_output_projection_lacks():
+    torch.manual_seed(0)
+    source = random_attention(SPEC(rotary_dims=2), 4, 1, False)
+    objective = OracleObjective(source)
+    spoiled = source.updated({"o": source["o"] + torch.randn(4, HEAD, D) / D**0.5})
+    before = held_out_error(objective, spoiled)
+    assert held_out_error(objective, refit_output(spoiled, objective)) < 0.3 * before
+    errors = fit(spoiled, fewer(source, 2), objective, FitSteps(epochs=0), torch.Generator()).errors
+    assert errors["output refit"] < 0.8 * errors["closed form"]
+
+
+def test_compensation_undoes_some_of_the_shrinkage():
+    torch.manual_seed(0)
+    objective = OracleObjective(random_attention(SPEC(rotary_dims=2), 4, 1, False))
+    x = objective.inputs(objective.held_out[0])
+
+    def centred(attention):
+        output = oracle.attend(attention, x)[:, 1:]
+        return output - output.mean((0, 1))
+
+    def slope(compensation):
+        merged = fitted_to(fewer(objective.source, 2), objective, compensation=compensation)
+        wanted = centred(objective.source)
+        return (centred(merged.attention) * wanted).sum() / wanted.square().sum()
+
+    assert 1.05 * slope(False) < slope(True) < 1
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8)])
+def test_muon_moves_alike_in_every_direction_of_the_gradient(shape):
+    torch.manual_seed(0)
+    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    stack = torch.zeros(shape)
+    stack.grad = u * torch.logspace(-6, -7, 8) @ v
+    Muon([stack], 0.8, torch.float32).step(0.1)
+    assert_close(
+        -u.mT @ stack @ v.mT / (0.1 * 20**0.5), torch.eye(8).expand(3, 8, 8), atol=0.35, rtol=0
+    )
 
 
 def test_a_harmful_step_is_dropped_and_a_useful_one_kept(monkeypatch):
@@ -176,7 +313,7 @@ def test_a_harmful_step_is_dropped_and_a_useful_one_kept(monkeypatch):
         torch.Generator(),
     )
     assert "refinement" in fit(*arguments).errors
-    monkeypatch.setattr("gqa_convert.solver.refine._FREE_RATE", 50.0)
+    monkeypatch.setattr("gqa_convert.solver.refine._MIXING_RATE", 50.0)
     assert "refinement" not in fit(*arguments).errors
 
 

@@ -13,6 +13,8 @@ _MOST_HELD_OUT = 8
 _MOST_EXTRA = 32
 _FIRST_TOKENS = 4
 _RARITY_LENGTH = 64
+_TEXTS_PER_RECALL = 4
+_FEWEST_PROBED, _MOST_PROBED = 8, 32  # windows of text
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class CalibrationSet:
     batches: list[Batch]
     held_out: list[int]
     counts: list[int]  # how many of the batches reach each layer, and none after the last
+    natural: frozenset[int]  # the batches that are text, at most with some tokens replaced
+    probed: list[int]  # those on which the importance of heads is measured
 
     @property
     def digest(self) -> str:
@@ -52,4 +56,17 @@ def calibration_set(mixture: MixtureDataset, layers: int) -> CalibrationSet:
     held_out = list(range(0, max(len(main) - _HELD_OUT_EVERY // 2, 1), _HELD_OUT_EVERY))[
         :_MOST_HELD_OUT
     ]
-    return CalibrationSet(main + openings + rarities, held_out, [*counts, 0])
+    batches = main + openings + rarities
+    natural = {*mixture.indices("TL"), *range(len(batches) - len(rarities), len(batches))}
+    probed = _probed(mixture, held_out)
+    return CalibrationSet(batches, held_out, [*counts, 0], frozenset(natural), probed)
+
+
+def _probed(mixture: MixtureDataset, held_out: list[int]) -> list[int]:
+    """Mostly text. Without some recall, the heads and frequencies that serve it would look idle."""
+    texts, far, near = (
+        [index for index in mixture.indices(kinds) if index not in held_out]
+        for kinds in ("TL", "F", "R")
+    )
+    texts = texts[: min(max(len(texts) // 3, _FEWEST_PROBED), _MOST_PROBED)]
+    return texts + (far or near)[: max(len(texts) // _TEXTS_PER_RECALL, 1)]

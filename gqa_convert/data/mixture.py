@@ -85,6 +85,10 @@ class MixtureDataset:
     def __len__(self) -> int:
         return len(self._windows)
 
+    def indices(self, kinds: str) -> list[int]:
+        """Of the batches whose letter in the cycle is one of `kinds`."""
+        return [index for index, (kind, _, _) in enumerate(self._windows) if kind in kinds]
+
     def __getitem__(self, index: int) -> Batch:
         (kind, length, start), random = self._windows[index], Random(f"{self.plan.seed} {index}")
         generator = torch.Generator().manual_seed(random.getrandbits(32))
@@ -99,7 +103,9 @@ class MixtureDataset:
                 return Batch(self.sampler.started(tokens[None]), self._scattered(length, random))
             if self.plan.synthetic:
                 self._echo(tokens, random, generator)
-        spread = self.plan.synthetic and random.random() < 0.5
+        # Jumps make text less natural, so they are rarer where far repeats show long distances.
+        share = 0.25 if self.plan.cycle == _FAR_CYCLE else 0.5
+        spread = self.plan.synthetic and random.random() < share
         return Batch(
             self.sampler.started(tokens[None]), self._spread(length, random) if spread else None
         )

@@ -13,10 +13,10 @@ from gqa_convert.plan import CheckPlan, EvalLengths, FitPlan
 if TYPE_CHECKING:
     from gqa_convert.data.mixture import MixturePlan
 
-# Calibration tokens and passes of Adam: for a small model, and for any other.
+# Calibration tokens and passes of refinement: for a small model, and for any other.
 _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "quick": ((8_192, 0), (2_048, 0)),
-    "normal": ((49_152, 3), (11_264, 1)),
+    "normal": ((49_152, 3), (8_192, 1)),
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}

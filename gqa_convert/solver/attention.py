@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 ResidualJoin = Literal["plain", "scaled", "normed", "parallel"]
@@ -43,7 +44,8 @@ class Attention:
 
     `parts` holds those of these that the layer has and the caller asked for:
     q, o (H, d, D); k, v (K, d, D); q_bias, q_gain (H, d); k_bias, v_bias, k_gain (K, d);
-    o_bias (D). A gain belongs to a norm that has weights for each head.
+    o_bias (D); q_common_gain, k_common_gain (d). A gain is the weight of a q/k norm, and a common
+    one serves all heads.
     """
 
     parts: Mapping[str, Tensor]
@@ -61,6 +63,9 @@ class Attention:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Attention:
         return Attention({name: change(part) for name, part in self.parts.items()}, self.spec)
+
+    def to(self, dtype: torch.dtype) -> Attention:
+        return self.map(lambda part: part.to(dtype))
 
     def reordered(self, order: Tensor) -> Attention:
         """The same function, with KV head `order[i]` and its queries at place i."""

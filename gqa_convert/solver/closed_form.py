@@ -1,70 +1,21 @@
-"""Step 1: the best linear pooling of each group, and what it costs.
+"""The best linear pooling of each group, and what it costs.
 
 A group's keys become k = Σ A_h k_h, and each old key is read back as B_h k; B_h moves into the
-query. Values likewise, into the output projection. Each is a weighted principal subspace.
+query. Values likewise, into the output projection. Each is a weighted principal subspace, with as
+many dimensions as the target's heads have.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from gqa_convert.solver.attention import Attention, AttentionSpec
+from gqa_convert.solver.grouping import Cost
+from gqa_convert.solver.key_layout import KeyLayout
 from gqa_convert.solver.objective import Moments, Sensitivity
-
-_FLOOR = 1e-4  # keeps the weight of an idle direction, or an idle head, invertible
-_TINY = 1e-30
-_COST_CHUNK = 2**22
-_MOST_MATRICES = 8192  # cuSOLVER rejects very large batches
-
-
-def matrix_power(matrix: Tensor, power: float, floor: float) -> Tensor:
-    """Of Hermitian matrices, with `floor` times the mean eigenvalue added to each."""
-    values, vectors = torch.linalg.eigh(_wide(matrix))
-    values = values.clamp_min(0) + floor * values.mean(-1, keepdim=True).abs() + _TINY
-    result: Tensor = (vectors * values[..., None, :] ** power) @ vectors.mH
-    return result.to(matrix.dtype)
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.to(torch.complex128 if matrix.is_complex() else torch.float64)
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """F separate problems of merging K vectors of e numbers each, real or complex."""
-
-    root: Tensor  # (F, K, e, e): the root of the weight on each vector's error
-    moment: Tensor  # (F, K, K, e, e): second moments of the weighted vectors
-
-    @classmethod
-    def of(cls, weight: Tensor, moment: Tensor) -> "_Problem":
-        size = weight.diagonal(dim1=-2, dim2=-1).abs().mean()
-        eye = torch.eye(weight.shape[-1], device=weight.device)
-        root = matrix_power(weight + _FLOOR**2 * size * eye, 0.5, _FLOOR)
-        return cls(root, root[:, :, None] @ moment @ root[:, None].mH)
-
-    def _stacked(self, groups: Tensor) -> Tensor:
-        """(F, G, n·e, n·e)"""
-        blocks = self.moment[:, groups[:, :, None], groups[:, None, :]]
-        return blocks.transpose(3, 4).flatten(4).flatten(2, 3)
-
-    def cost(self, groups: Tensor) -> Tensor:
-        """The weighted error that each group is left with: its discarded eigenvalues."""
-        count, e = len(self.root), self.root.shape[-1]
-        fitting = min(_COST_CHUNK // (groups.shape[1] * e) ** 2, _MOST_MATRICES)
-        chunks = groups.split(max(fitting // count, 1))
-        values = [torch.linalg.eigvalsh(_wide(self._stacked(chunk))) for chunk in chunks]
-        return torch.cat(values, dim=1)[..., :-e].sum((0, 2))
-
-    def solve(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """(F, G, n, e, e) each: the maps into the merged vector, and back out of it."""
-        e, root = self.root.shape[-1], _wide(self.root[:, groups])
-        top = torch.linalg.eigh(_wide(self._stacked(groups))).eigenvectors[..., -e:]
-        top = top.unflatten(2, (-1, e))
-        return (top.mH @ root).to(self.root.dtype), torch.linalg.solve(root, top).to(
-            self.root.dtype
-        )
+from gqa_convert.solver.rotary_keys import BandProblem, pair_dims, write_complex
+from gqa_convert.solver.subspace import TINY, SubspaceProblem
 
 
 def _projected(attention: Attention, part: str, moments: Moments) -> tuple[Tensor, Tensor]:
@@ -80,125 +31,137 @@ def _own(moment: Tensor) -> Tensor:
 
 
 class ClosedForm:
-    def __init__(self, attention: Attention, attended: Moments, sensitivity: Sensitivity) -> None:
-        self._attention = attention
-        spec, d = attention.spec, attention["k"].shape[1]
-        self._key_mean, keys = _projected(attention, "k", attended)
-        self._value_mean, values = _projected(attention, "v", attended)
-        # An output bias can restore the values' mean, which then needs no dimension.
-        if "o_bias" not in attention.parts:
-            values = (
-                values + self._value_mean[:, None, :, None] * self._value_mean[None, :, None, :]
+    def __init__(
+        self, source: Attention, target: AttentionSpec, attended: Moments, sensitivity: Sensitivity
+    ) -> None:
+        self._source, self._target = source, target
+        self._attended, self._sensitivity = attended, sensitivity
+        self._key_mean, self._keys = _projected(source, "k", attended)
+        self._value_mean, values = _projected(source, "v", attended)
+        self._values = self._value_problem(values, sensitivity)
+        self._plain = None
+        if source.spec.rotary_dims < source.spec.head_dim:
+            # Softmax ignores a shift of all keys, so unrotated dimensions are centred.
+            rest, kept = slice(source.spec.rotary_dims, None), target.head_dim - target.rotary_dims
+            self._plain = SubspaceProblem.of(
+                sensitivity.keys[:, rest, rest], self._keys[..., rest, rest], kept
             )
 
-        # A head counts by how much it really writes, which is far less than its values suggest.
-        output = attention["o"].unflatten(0, (attention.kv_heads, -1))
+    def _value_problem(self, values: Tensor, sensitivity: Sensitivity) -> SubspaceProblem:
+        source, mean = self._source, self._value_mean
+        output = source["o"].unflatten(0, (source.kv_heads, -1))
         gram, written = output @ output.mT, sensitivity.outputs.unflatten(0, output.shape[:2])
-        if "o_bias" in attention.parts:
-            mean = sensitivity.output_means.unflatten(0, output.shape[:2])
-            written = written - mean[..., None] * mean[..., None, :]
+        # An output bias can restore the values' mean, which then needs no dimension.
+        if "o_bias" in source.parts:
+            constant = sensitivity.output_means.unflatten(0, output.shape[:2])
+            written = written - constant[..., None] * constant[..., None, :]
+        else:
+            values = values + mean[:, None, :, None] * mean[None, :, None, :]
+        # A head counts by how much it really writes, which is far less than its values suggest.
         possible = (gram * _own(values)[:, None]).sum((2, 3), keepdim=True)
-        share = (gram * written).sum((2, 3), keepdim=True).clamp_min(0) / (possible + _TINY)
-        self._values = _Problem.of((gram * share).sum(1)[None], values[None])
+        share = (gram * written).sum((2, 3), keepdim=True).clamp_min(0) / (possible + TINY)
+        return SubspaceProblem.of((gram * share).sum(1), values, self._target.head_dim)
 
-        # Softmax ignores a shift of all keys, so unrotated dimensions are centred.
-        rest = slice(spec.rotary_dims, d)
-        self._plain = self._rotary = None
-        if spec.rotary_dims < d:
-            self._plain = _Problem.of(
-                sensitivity.keys[None, :, rest, rest], keys[None, :, :, rest, rest]
-            )
-        if spec.rotary_dims:
-            self._rotary = self._rotary_problem(keys, sensitivity)
+    def _bands(self, layout: KeyLayout) -> list[BandProblem]:
+        statistics = self._key_mean, self._keys, self._sensitivity
+        return [BandProblem(band, self._source.spec, *statistics) for band in layout.bands]
 
-    def _rotary_problem(self, keys: Tensor, sensitivity: Sensitivity) -> _Problem:
-        """Each frequency is one complex number, as RoPE commutes only with complex scalars."""
-        re, im = self._attention.spec.rotary_pairs()
-
-        def pair(rows: slice, columns: slice) -> Tensor:
-            return keys[..., rows, columns].diagonal(dim1=2, dim2=3).movedim(-1, 0)
-
-        def both(values: Tensor) -> Tensor:
-            return (values[:, re] + values[:, im]).T
-
-        weight = both(sensitivity.keys.diagonal(dim1=1, dim2=2))
-        # A slow frequency barely turns the keys' mean, so there the mean matters little.
-        turned = (both(sensitivity.key_shifts).sum(1) / (weight.sum(1) + _TINY)).clamp(1e-3, 4)
-        mean = torch.complex(self._key_mean[:, re], self._key_mean[:, im]).T
-        moment = torch.complex(pair(re, re) + pair(im, im), pair(im, re) - pair(re, im))
-        moment += turned[:, None, None] * mean[:, :, None] * mean[:, None].conj()
-        return _Problem.of((weight / 2).to(moment.dtype)[..., None, None], moment[..., None, None])
-
-    def cost(self, groups: Tensor) -> Tensor:
+    def cost(self, layout: KeyLayout) -> Cost:
         """Of merging each row of (N, n) heads. Keys and values are in the same unit."""
+        problems = [self._values, self._plain, *(one.problem for one in self._bands(layout))]
+        size = self._source.kv_heads // self._target.kv_heads
+
+        def total(groups: Tensor) -> Tensor:
+            groups = groups.to(self._key_mean.device)
+            return torch.stack([one.cost(groups, size) for one in problems if one]).sum(0).cpu()
+
+        return total
+
+    def merged(self, groups: Tensor, layouts: Sequence[KeyLayout]) -> Iterator[Attention]:
+        """One attention for each layout of its keys. They share their values."""
         groups = groups.to(self._key_mean.device)
-        problems = (self._values, self._plain, self._rotary)
-        return torch.stack([one.cost(groups) for one in problems if one]).sum(0).cpu()
-
-    def merged(self, groups: Tensor, target: AttentionSpec) -> Attention:
-        groups = groups.to(self._key_mean.device)
-        source = self._attention.reordered(groups.flatten())
-        pool_k, read_k = self._key_maps(groups)
-        pool_v, read_v = (one[0] for one in self._values.solve(groups))
-        pool_v, read_v = self._rescaled(pool_v, read_v, "v", groups, slice(None))
-
-        def pooled(maps: Tensor, part: Tensor) -> Tensor:
-            rows = part.reshape(*maps.shape[:3], -1)
-            return (maps @ rows).sum(1).view(len(maps), *part.shape[1:])
-
-        def corrected(maps: Tensor, part: Tensor) -> Tensor:
-            rows = part.reshape(*maps.shape[:2], -1, maps.shape[2], part[0, 0].numel())
-            return (maps.mT[:, :, None] @ rows).view(part.shape)
-
-        rules = {
-            "k": (pooled, pool_k),
-            "v": (pooled, pool_v),
-            "q": (corrected, read_k),
-            "o": (corrected, read_v),
-        }
-        parts = {
-            name: rule(maps, source[name])
-            for part, (rule, maps) in rules.items()
-            for name in (part, f"{part}_bias")
-            if name in source.parts and name != "o_bias"
-        }
+        source = self._source.reordered(groups.flatten())
+        into, read = self._real_maps(self._values, "v", groups, slice(None))
+        shared = _mapped(source, "v", "o", into, read)
         if "o_bias" in source.parts:
             mean = self._value_mean[groups][..., None]
-            lost = (mean - read_v @ (pool_v @ mean).sum(1, keepdim=True)).flatten(0, 1)
+            lost = (mean - read @ (into @ mean).sum(1, keepdim=True)).flatten(0, 1)
             by_kv_head = source["o"].unflatten(0, (len(lost), -1)).sum(1)
-            parts["o_bias"] = source["o_bias"] + (by_kv_head * lost).sum((0, 1))
+            shared["o_bias"] = source["o_bias"] + (by_kv_head * lost).sum((0, 1))
         if "k_gain" in source.parts:
-            parts["k_gain"] = source["k_gain"].unflatten(0, groups.shape).mean(1)
-        return source.updated(parts, target)
+            shared["k_gain"] = source["k_gain"].unflatten(0, groups.shape).mean(1)
+        for layout in layouts:
+            keys = _mapped(source, "k", "q", *self._key_maps(groups, layout))
+            merged = source.updated(shared | keys, self._target)
+            if "q_common_gain" in source.parts and self._target.head_dim != source.spec.head_dim:
+                merged = merged.updated(self._common_gains(merged, layout))
+            yield merged
 
-    def _key_maps(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """(G, n, d, d) each."""
-        spec, d = self._attention.spec, self._key_mean.shape[1]
-        read = torch.eye(d, device=groups.device).repeat(*groups.shape, 1, 1)
-        into, rest = read / groups.shape[1], slice(spec.rotary_dims, d)
-        # A norm lets no general map through, so its unrotated dimensions keep the plain mean.
-        if self._plain and spec.linear:
-            a, b = (one[0] for one in self._plain.solve(groups))
-            into[..., rest, rest], read[..., rest, rest] = self._rescaled(a, b, "k", groups, rest)
-        if self._rotary:
-            a, b = (one[..., 0, 0].movedim(0, -1) for one in self._rotary.solve(groups))
-            re, im = (torch.arange(d)[one] for one in spec.rotary_pairs())
-            # Of all equivalent solutions, take the one that stays closest to the old keys in
-            # size and phase. That suits 16-bit storage, and any norm that follows.
-            phase = torch.exp(1j * b.gather(1, (a * b).abs().argmax(1, keepdim=True)).angle())
-            gauge = phase * b.abs().square().mean(1, keepdim=True).sqrt()
-            for maps, scalars in ((into, a * gauge), (read, b / gauge)):
-                maps[..., re, re] = maps[..., im, im] = scalars.real
-                maps[..., re, im], maps[..., im, re] = -scalars.imag, scalars.imag
+    def _common_gains(self, merged: Attention, layout: KeyLayout) -> dict[str, Tensor]:
+        """A norm erases the sizes that the maps gave queries and keys, so its gains take them."""
+        source, origin = self._source, torch.zeros(self._target.head_dim, dtype=torch.long)
+        for band in layout.bands:
+            old, new = pair_dims(source.spec, band.source), pair_dims(self._target, band.target)
+            origin[new[0]], origin[new[1]] = old
+        gains = {}
+        for part in "qk":
+            before, after = (self._typical_size(one, part) for one in (source, merged))
+            name = f"{part}_common_gain"
+            gains[name] = source[name][origin.to(before.device)] * after / (before + TINY)
+        return gains
+
+    def _typical_size(self, attention: Attention, part: str) -> Tensor:
+        """The root mean square of a head's queries or keys, for the median head."""
+        rows, moments = attention[part], self._attended
+        mean = rows @ moments.mean + attention.parts.get(f"{part}_bias", 0)
+        squares = (rows @ moments.covariance * rows).sum(-1) + mean.square()
+        return squares.mean(1).median().sqrt()
+
+    def _key_maps(self, groups: Tensor, layout: KeyLayout) -> tuple[Tensor, Tensor]:
+        """(G, n, w, d) and (G, n, d, w)"""
+        spec, target = self._source.spec, self._target
+        into = self._key_mean.new_zeros(*groups.shape, target.head_dim, spec.head_dim)
+        read = torch.zeros_like(into.mT)
+        old, new = slice(spec.rotary_dims, None), slice(target.rotary_dims, None)
+        if self._plain:
+            if spec.linear:
+                a, b = self._real_maps(self._plain, "k", groups, old)
+            else:  # a norm lets no general map through, so these keep the plain mean
+                b = torch.eye(*read[0, 0, old, new].shape, device=groups.device)
+                a = b.T / groups.shape[1]
+            into[..., new, old], read[..., old, new] = a, b * layout.plain_gain
+        for problem in self._bands(layout):
+            a, b = problem.solve(groups)
+            before = pair_dims(spec, problem.band.source)
+            after = pair_dims(target, problem.band.target)
+            write_complex(into, after, before, a)
+            write_complex(read, before, after, b * layout.rotary_gain)
         return into, read
 
-    def _rescaled(
-        self, into: Tensor, read: Tensor, part: str, groups: Tensor, rows: slice
+    def _real_maps(
+        self, problem: SubspaceProblem, part: str, groups: Tensor, rows: slice
     ) -> tuple[Tensor, Tensor]:
-        """Give every new row the length of a typical old one, which suits 16-bit storage."""
-        old = self._attention[part][groups][:, :, rows]
+        """Every new row gets the length of a typical old one, which suits 16-bit storage."""
+        into, read = problem.solve(groups)
+        old = self._source[part][groups][:, :, rows]
         typical = old.square().sum(-1).mean((1, 2), keepdim=True).sqrt()
-        scale = (typical + _TINY) / (
-            (into @ old).sum(1, keepdim=True).norm(dim=-1) + 1e-12 * typical + _TINY
+        scale = (typical + TINY) / (
+            (into @ old).sum(1, keepdim=True).norm(dim=-1) + 1e-12 * typical + TINY
         )
         return into * scale[..., None], read / scale[..., None, :]
+
+
+def _mapped(
+    source: Attention, pooled: str, reader: str, into: Tensor, read: Tensor
+) -> dict[str, Tensor]:
+    """The `pooled` projection merged by `into`, and `read` folded into its `reader`."""
+    groups, size, width, d = into.shape
+    parts = {}
+    for name in {pooled, f"{pooled}_bias"} & source.parts.keys():
+        rows = source[name].reshape(groups, size, d, -1)
+        parts[name] = (into @ rows).sum(1).view(groups, width, *source[name].shape[2:])
+    for name in {reader, f"{reader}_bias"} & source.parts.keys() - {"o_bias"}:
+        part = source[name]
+        rows = part.reshape(groups, size, -1, d, part[0, 0].numel())
+        parts[name] = (read.mT[:, :, None] @ rows).view(len(part), width, *part.shape[2:])
+    return parts

@@ -1,6 +1,7 @@
-"""The `fit` method for one layer: four steps, each kept only if it helps on held-out batches."""
+"""The `fit` method for one layer: its steps in order, and a held-out check on each."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from gqa_convert.solver import pool
 from gqa_convert.solver.attention import Attention, AttentionSpec
 from gqa_convert.solver.closed_form import ClosedForm
 from gqa_convert.solver.grouping import best_groups
+from gqa_convert.solver.key_layout import KeyLayout
 from gqa_convert.solver.objective import (
     LayerObjective,
     estimate_sensitivity,
@@ -17,6 +19,7 @@ from gqa_convert.solver.objective import (
 )
 from gqa_convert.solver.refine import refine
 from gqa_convert.solver.refit import refit_output
+from gqa_convert.solver.shrinkage import compensated
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class FitSteps:
 
     epochs: int = 1
     grouping: bool = True
+    bands: bool = True
+    compensation: bool = True
     refit: bool = True
 
 
@@ -42,18 +47,31 @@ def fit(
     objective: LayerObjective,
     steps: FitSteps,
     generator: torch.Generator,
+    layout: KeyLayout | None = None,
 ) -> FitResult:
-    """`source` is in fp32."""
+    """`source` is in fp32. Only heads that keep their width can do without a `layout`."""
     size = source.kv_heads // target.kv_heads
     groups = torch.arange(source.kv_heads).view(target.kv_heads, size)
-    if size == 1:
+    if target == source.spec:
         return FitResult(source, groups, {})
+    layouts = [layout or KeyLayout.unchanged(source.spec)]
+    # Bands are only approximate, so they compete with one problem for each frequency.
+    if steps.bands and source.spec.linear and (pooled := layouts[0].pooled()) != layouts[0]:
+        layouts.append(pooled)
     ordinary, attended = input_moments(objective)
-    closed = ClosedForm(source, attended, estimate_sensitivity(objective, source, generator))
-    if steps.grouping and not source.spec.ordered:
-        groups = best_groups(closed.cost, source.kv_heads, size)
-    best = closed.merged(groups, target)
+    sensitivity = estimate_sensitivity(objective, source, generator)
+    closed = ClosedForm(source, target, attended, sensitivity)
+    if steps.grouping and size > 1 and not source.spec.ordered:
+        groups = best_groups(closed.cost(layouts[-1]), source.kv_heads, size)
+    starts = list(closed.merged(groups, layouts))
     del closed, attended
+    source = source.reordered(groups.flatten().to(source["k"].device))
+    if not source.spec.linear and target.head_dim == source.spec.head_dim:
+        starts.append(pool.mean(source, target))  # behind a norm the closed form is approximate
+    best = min(starts, key=partial(held_out_error, objective))
+    del starts
+    if steps.compensation and source.spec.join != "normed":
+        objective = compensated(objective, source, best)
     errors = {"closed form": held_out_error(objective, best)}
 
     def consider(name: str, candidate: Attention) -> Attention:
@@ -63,9 +81,6 @@ def fit(
         errors[name] = error
         return candidate
 
-    source = source.reordered(groups.flatten().to(source["k"].device))
-    if not source.spec.linear:  # the closed form is then only approximate
-        best = consider("mean", pool.mean(source, target))
     if steps.epochs:
         shuffles = [
             torch.randperm(len(objective.learn), generator=generator) for _ in range(steps.epochs)

@@ -1,4 +1,4 @@
-"""Step 2: which heads share a group."""
+"""Which heads share a group."""
 
 from collections.abc import Callable
 from itertools import combinations
@@ -20,7 +20,9 @@ def best_groups(cost: Cost, heads: int, size: int) -> Tensor:
         factor = size // groups.shape[1]
         chosen = _matched(table) if factor % 2 == 0 else _clustered(table + table.T, factor)
         groups = groups[torch.tensor(sorted(map(sorted, chosen)))].flatten(1)
-    return groups.view(-1, size).sort().values
+    # Matching sees only parts of groups, so it can miss that the heads are well grouped already.
+    candidates = groups.view(-1, size).sort().values, torch.arange(heads).view(-1, size)
+    return min(candidates, key=lambda one: float(cost(one).sum()))
 
 
 def _matched(table: Tensor) -> list[list[int]]:

@@ -11,7 +11,6 @@ from gqa_convert.solver.attention import Attention
 
 # The first position is the attention sink: few tokens, but much of every head's attention.
 _SINK_SHARE = 0.3
-_PROBED_TOKENS = 2048
 
 
 class LayerObjective(Protocol):
@@ -22,6 +21,14 @@ class LayerObjective(Protocol):
 
     @property
     def held_out(self) -> Sequence[int]: ...
+
+    @property
+    def natural(self) -> Sequence[int]:
+        """Those of `learn` that are text, and so have the statistics of real use."""
+
+    @property
+    def probed(self) -> Sequence[int]:
+        """Those of `learn` that show how much each head matters."""
 
     def inputs(self, batch: int) -> Tensor:
         """(B, T, D)"""
@@ -49,7 +56,7 @@ def residual(objective: LayerObjective, batch: int, output: Tensor) -> Tensor:
 @torch.no_grad()
 def held_out_error(objective: LayerObjective, attention: Attention) -> float:
     dtype = objective.inputs(objective.held_out[0]).dtype
-    rounded = attention.map(lambda part: part.to(dtype))
+    rounded = attention.to(dtype)
     outputs = ((i, objective.run(rounded, objective.inputs(i), i)) for i in objective.held_out)
     return sum(float(residual(objective, i, output).square().sum()) for i, output in outputs)
 
@@ -66,11 +73,11 @@ class Moments:
 def input_moments(objective: LayerObjective) -> tuple[Moments, Moments]:
     """Those of the tokens after the first, and those of what attention looks at."""
     # Sums are taken around a rough mean, because the true one can dwarf the spread.
-    origin = objective.inputs(objective.learn[0])[:, 1:].float().mean((0, 1))
+    origin = objective.inputs(objective.natural[0])[:, 1:].float().mean((0, 1))
     counts = [0, 0]
     sums = origin.new_zeros(2, len(origin))
     squares = origin.new_zeros(2, len(origin), len(origin))
-    firsts = []
+    firsts, natural = [], set(objective.natural)
 
     def add(which: int, rows: Tensor) -> None:
         rows = rows.float() - origin
@@ -80,7 +87,8 @@ def input_moments(objective: LayerObjective) -> tuple[Moments, Moments]:
 
     for batch in objective.learn:
         inputs = objective.inputs(batch)
-        add(0, inputs[:, 1:].flatten(0, 1))
+        if batch in natural:
+            add(0, inputs[:, 1:].flatten(0, 1))
         firsts.append(inputs[:, 0].clone())
     add(1, torch.cat(firsts))
 
@@ -117,10 +125,10 @@ def estimate_sensitivity(
         zeros(kv_heads, d, d), zeros(kv_heads, d), zeros(heads, d, d), zeros(heads, d)
     )
     mass = zeros(())
-    seen, dtype = 0, objective.inputs(objective.learn[0]).dtype
-    rounded = attention.map(lambda part: part.to(dtype))
+    dtype = objective.inputs(objective.learn[0]).dtype
+    rounded = attention.to(dtype)
     scale = objective.weights(objective.learn[0]).mean()  # keeps gradients within fp16's range
-    for batch in objective.learn:
+    for batch in objective.probed:
         weights = objective.weights(batch) / scale
         noise = torch.randn(*weights.shape[:2], attention["q"].shape[2], generator=generator)
         keys, outputs = objective.vjp(rounded, batch, noise.to(weights.device) * weights)
@@ -131,7 +139,5 @@ def estimate_sensitivity(
         for total, rows in ((found.keys, keys), (found.outputs, outputs)):
             flat = rows.transpose(0, 1).flatten(1, 2)
             total.baddbmm_(flat.mT, flat)
-        if (seen := seen + weights.numel()) >= _PROBED_TOKENS:
-            break
     found.output_means.div_(mass.sqrt())
     return found

@@ -1,11 +1,13 @@
-"""Step 4: ridge regression for a correction to the whole output projection."""
+"""Ridge regression for a correction to the whole output projection."""
 
 import torch
+from torch import Tensor
 
 from gqa_convert.solver.attention import Attention
 from gqa_convert.solver.objective import LayerObjective
 
-_PRIOR_TOKENS_PER_INPUT = 6.0  # the penalty weighs as much as this many tokens for each input
+_PRIOR_TOKENS_PER_DIMENSION = 6.0  # the penalty weighs as much as this many tokens, times D
+_BATCHES_AT_ONCE = 6  # adding to the sums takes as long as one batch's products
 
 
 @torch.no_grad()
@@ -13,19 +15,22 @@ def refit_output(attention: Attention, objective: LayerObjective) -> Attention:
     output = attention["o"].flatten(0, 1)
     square, cross, tokens = output.new_zeros(len(output), len(output)), torch.zeros_like(output), 0
     dtype = objective.inputs(objective.learn[0]).dtype
-    rounded = attention.map(lambda part: part.to(dtype))
+    rounded = attention.to(dtype)
     # The heavy penalty forgives bf16's rounding, but fp16 could overflow.
     working = dtype if dtype == torch.bfloat16 else torch.float32
-    for batch in objective.learn:
-        pair = objective.head_outputs(rounded, batch)
-        heads, lacking = (
-            (one * objective.weights(batch)).flatten(0, 1).to(working) for one in pair
-        )
+
+    def weighted(batch: int) -> list[Tensor]:
+        pair, weights = objective.head_outputs(rounded, batch), objective.weights(batch)
+        return [(one * weights).flatten(0, 1).to(working) for one in pair]
+
+    for start in range(0, len(objective.learn), _BATCHES_AT_ONCE):
+        pairs = map(weighted, objective.learn[start : start + _BATCHES_AT_ONCE])
+        heads, lacking = (torch.cat(one) for one in zip(*pairs, strict=True))
         square += heads.T @ heads
         cross += heads.T @ lacking
         tokens += len(heads)
     diagonal = square.diagonal()
-    penalty = max(_PRIOR_TOKENS_PER_INPUT * len(output) / tokens, 0.1)
+    penalty = max(_PRIOR_TOKENS_PER_DIMENSION * output.shape[1] / tokens, 0.1)
     diagonal += penalty * diagonal + 1e-4 * diagonal.mean() + 1e-30
     # A failed factorisation gives a poor result, which the held-out check then drops.
     change = torch.cholesky_solve(cross, torch.linalg.cholesky_ex(square).L)

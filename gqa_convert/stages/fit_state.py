@@ -25,7 +25,8 @@ class FitState:
     source: ModelSpec
 
     def label(self, target: ModelSpec) -> str:
-        return str(target.kv_heads)
+        wide = target.head_dim != self.source.head_dim
+        return f"{target.kv_heads}x{target.head_dim}" if wide else str(target.kv_heads)
 
     def _block(self, layer: int, target: ModelSpec) -> Path:
         return self.folder / f"block-{layer}-kv-{self.label(target)}.safetensors"

@@ -10,6 +10,7 @@ import torch
 from gqa_convert import progress
 from gqa_convert.architectures.calls import ModuleCall
 from gqa_convert.architectures.model import Model
+from gqa_convert.architectures.rotary import key_layout
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.architectures.translate import pack, read_attention, regrouped
 from gqa_convert.checkpoint.tensors import Checkpoint, held
@@ -27,6 +28,7 @@ from gqa_convert.runtime.activations import (
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.solver.attention import Attention
 from gqa_convert.solver.fit import FitSteps, fit
+from gqa_convert.solver.key_layout import KeyLayout
 from gqa_convert.stages.fit_state import FitState
 from gqa_convert.stages.pool import MergedHeads, layer_seed
 from gqa_convert.stages.reconstruction import BlockReconstruction, DecoderBlock
@@ -41,6 +43,7 @@ class _Student:
     meta_model: LazyModel  # has no weights, and lends its attention modules
     hidden: ActivationCache
     calls: list[list[ModuleCall]]  # its own, as rotary tables depend on the width of its heads
+    layout: KeyLayout
 
 
 def fit_layerwise(
@@ -58,7 +61,8 @@ def fit_layerwise(
     for target in targets:
         blocks, groups = zip(*(state.read_block(n, target) for n in range(layers)), strict=True)
         shapes = _shapes_only(model, target)
-        tensors = {**shapes.tensors, **{n: one for block in blocks for n, one in block.items()}}
+        tensors = {name: model.checkpoint.tensors[name] for name in shapes.tensors}
+        tensors |= {name: one for block in blocks for name, one in block.items()}
         results.append(MergedHeads(replace(shapes, tensors=tensors), target, list(groups)))
     return results
 
@@ -90,7 +94,8 @@ class _Calibration:
             meta_model = LazyModel(_shapes_only(self.model, target), device)
             hidden, calls = embed(meta_model, batches, self.store)
             self.caches[self.state.label(target)] = hidden
-            self.students.append(_Student(target, meta_model, hidden, calls))
+            layout = key_layout(self.network.module, self.model.spec, meta_model.module, target)
+            self.students.append(_Student(target, meta_model, hidden, calls, layout))
 
     @torch.no_grad()
     def run(self) -> None:
@@ -133,7 +138,7 @@ class _Calibration:
                     batch, (outputs[batch], residuals[batch]) if self.source else None
                 )
                 tick(size * _OBSERVE)
-            fitted = self._fitted(layer, student.spec, objective)
+            fitted = self._fitted(layer, student, objective)
             tick(sum(sizes) * _FIT)
             rounded = fitted.map(lambda part: part.to(self.network.device, self.network.dtype))
             for batch, size in enumerate(sizes):
@@ -144,11 +149,11 @@ class _Calibration:
         outputs.clear()
         residuals.clear()
 
-    def _fitted(self, layer: int, target: ModelSpec, objective: BlockReconstruction) -> Attention:
-        checkpoint, spec = self.model.checkpoint, self.model.spec
+    def _fitted(self, layer: int, student: _Student, objective: BlockReconstruction) -> Attention:
+        checkpoint, spec, target = self.model.checkpoint, self.model.spec, student.spec
         if layer < self.state.finished:
-            saved = replace(checkpoint, tensors=self.state.read_block(layer, target)[0])
-            return read_attention(saved, target, layer)
+            saved = {**checkpoint.tensors, **self.state.read_block(layer, target)[0]}
+            return read_attention(replace(checkpoint, tensors=saved), target, layer)
         norms = (
             objective.target(n).norm(dtype=torch.float32) for n in range(self.data.counts[layer])
         )
@@ -160,9 +165,8 @@ class _Calibration:
         source = read_attention(checkpoint, spec, layer)
         source = source.map(lambda part: part.to(self.network.device, torch.float32))
         generator = torch.Generator().manual_seed(layer_seed(self.plan.mixture.seed, layer))
-        result = fit(
-            source, target.attention, objective, FitSteps(epochs=self.plan.epochs), generator
-        )
+        steps = FitSteps(epochs=self.plan.epochs)
+        result = fit(source, target.attention, objective, steps, generator, student.layout)
         named = {
             spec.prefix(layer) + name: one for name, one in pack(result.attention, spec).items()
         }

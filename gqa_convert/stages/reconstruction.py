@@ -89,6 +89,9 @@ class BlockReconstruction:
         self._hidden = hidden
         self.held_out = calibration.held_out
         self.learn = sorted(set(range(len(block.calls))) - set(self.held_out))
+        # The smallest budgets hold out their only window of text.
+        self.natural = [one for one in self.learn if one in calibration.natural] or self.learn
+        self.probed = calibration.probed or self.learn
         tokens = sum(calibration.batches[batch].tokens.numel() for batch in self.learn)
         self._repaired = tokens / (tokens + _TOKENS_FOR_HALF * block.spec.hidden)
         self._calls: dict[int, ModuleCall] = {}

@@ -1,0 +1,79 @@
+"""Merges the rotary part of keys. Each pair is a complex number, whose phase RoPE turns."""
+
+import torch
+from torch import Tensor
+
+from gqa_convert.solver.attention import AttentionSpec
+from gqa_convert.solver.key_layout import Band
+from gqa_convert.solver.objective import Sensitivity
+from gqa_convert.solver.subspace import TINY, SubspaceProblem
+
+# The spread of the distances at which keys are read, as a share of the model's positions.
+_DISTANCE_SPREAD = 0.7
+# The pairs that a wider head adds turn at other frequencies, so a group is better without them.
+_OFF_FREQUENCY_LOSS = 0.05
+
+
+def pair_dims(spec: AttentionSpec, pairs: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The dimensions that hold the real and the imaginary parts of these pairs."""
+    re, im = (torch.arange(spec.head_dim)[one][list(pairs)] for one in spec.rotary_pairs())
+    return re, im
+
+
+class BandProblem:
+    def __init__(
+        self,
+        band: Band,
+        spec: AttentionSpec,
+        mean: Tensor,
+        covariance: Tensor,
+        sensitivity: Sensitivity,
+    ) -> None:
+        """`mean` (K, d) and `covariance` (K, K, d, d) are those of the source's keys."""
+        self.band = band
+        re, im = pair_dims(spec, band.source)
+
+        def hermitian(real: Tensor) -> Tensor:
+            def block(rows: Tensor, columns: Tensor) -> Tensor:
+                return real[..., rows[:, None], columns]
+
+            return torch.complex(block(re, re) + block(im, im), block(im, re) - block(re, im))
+
+        weight, shifts = hermitian(sensitivity.keys), sensitivity.key_shifts.sum(0)
+        # A slow frequency barely turns the keys' mean, so there the mean matters little.
+        turned = (shifts[re] + shifts[im]) / (weight.sum(0).diagonal().real + TINY)
+        mean = torch.complex(mean[:, re], mean[:, im]) * turned.clamp(1e-3, 4).sqrt()
+        moment = hermitian(covariance) + mean[:, None, :, None] * mean[None, :, None, :].conj()
+        self._angles = torch.tensor(band.angles, device=mean.device)
+        if len(band.source) > 1:
+            # Two frequencies can share a number only as far as they stay in phase.
+            apart = (self._angles[:, None] - self._angles) * _DISTANCE_SPREAD
+            coherence = torch.exp(-apart.square() / 2)
+            weight, moment = weight * coherence, moment * coherence
+        self.problem = SubspaceProblem.of(weight / 2, moment, len(band.target), _OFF_FREQUENCY_LOSS)
+
+    def solve(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Complex maps (G, n, m, e) and (G, n, e, m), for the band's m pairs of the target."""
+        into, read = self.problem.solve(groups)
+        if len(self.band.source) > 1:
+            # Take the basis in which each number comes closest to having one frequency, and
+            # order it like the target's pairs.
+            turning = (into @ (self._angles[:, None] * read)).sum(1)
+            basis = torch.linalg.eigh(turning + turning.mH).eigenvectors.flip(-1)[:, None]
+            into, read = basis.mH @ into, read @ basis
+        # Of all equivalent solutions, take the one that stays closest to the old keys in size
+        # and phase. That suits 16-bit storage, and any norm that follows.
+        closest = (into.mT * read).abs().flatten(1, 2).argmax(1, keepdim=True)
+        phase = torch.exp(1j * read.flatten(1, 2).gather(1, closest).angle())
+        size = read.abs().square().sum(2).mean(1, keepdim=True).sqrt()
+        gauge = (phase * torch.where(size > 0, size, 1))[:, None]
+        return into * gauge.mT, read / gauge
+
+
+def write_complex(
+    maps: Tensor, rows: tuple[Tensor, Tensor], columns: tuple[Tensor, Tensor], values: Tensor
+) -> None:
+    """Write a complex matrix into a real one, at these real and imaginary dimensions."""
+    re, im = (one[:, None] for one in rows)
+    maps[..., re, columns[0]] = maps[..., im, columns[1]] = values.real
+    maps[..., re, columns[1]], maps[..., im, columns[0]] = -values.imag, values.imag
