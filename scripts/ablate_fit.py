@@ -1,4 +1,4 @@
-"""What each step and each kind of text buys, on pythia-160m at 6 KV heads and 8,192 tokens.
+"""What each step and each kind of text buys, on pythia-160m at 3 heads of 128 and 8,192 tokens.
 
 Usage: ablate_fit.py WIKI_VALID SCRATCH_FOLDER [NUMBER ...]
 """
@@ -13,7 +13,7 @@ from unittest import mock
 from harness import PYTHIA, report
 
 import gqa_convert
-from gqa_convert.data.mixture import MixtureDataset
+from gqa_convert.data.mixture import _FAR_CYCLE, MixtureDataset
 from gqa_convert.solver.fit import FitSteps
 
 wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
@@ -30,8 +30,6 @@ def setting(name, value):
 
 
 def cycle(kinds):
-    from gqa_convert.data.mixture import _FAR_CYCLE
-
     return setting("data.mixture._FAR_CYCLE", re.sub(f"[{kinds}]", "T", _FAR_CYCLE))
 
 
@@ -39,6 +37,8 @@ VARIANTS = {
     "everything": [],
     "closed form and grouping only": [steps(epochs=0, refit=False)],
     "no grouping": [steps(grouping=False)],
+    "no bands of slow frequencies": [steps(bands=False)],
+    "no compensation for shrinkage": [steps(compensation=False)],
     "no refinement": [steps(epochs=0)],
     "no output refit": [steps(refit=False)],
     "no drift repair": [setting("stages.reconstruction._TOKENS_FOR_HALF", 1e12)],
@@ -65,7 +65,8 @@ for number, (name, patches) in enumerate(VARIANTS.items()):
         gqa_convert.convert(
             PYTHIA,
             scratch / "out",
-            kv_heads=6,
+            kv_heads=3,
+            head_dim=128,
             calibration_tokens=8192,
             data=data,
             overwrite=True,

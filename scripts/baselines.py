@@ -46,6 +46,28 @@ def perplexity(name, path, count):
     }
 
 
+@torch.no_grad()
+def lambada(name, path, count):
+    """The share of passages whose last word greedy decoding would give."""
+    model, tokenizer, rows = load(name), AutoTokenizer.from_pretrained(name), []
+    for line in Path(path).read_text("utf-8").splitlines()[: int(count)]:
+        start, space, word = json.loads(line)["text"].rpartition(" ")
+        answer = tokenizer(space + word, add_special_tokens=False)["input_ids"]
+        rows.append((tokenizer(start)["input_ids"], answer))
+    rows.sort(key=lambda row: len(row[0] + row[1]))
+    right = 0
+    for first in range(0, len(rows), 16):
+        batch = rows[first : first + 16]
+        # Padding on the right needs no mask, as nothing that is scored can see it.
+        inputs = [torch.tensor(start + answer[:-1]) for start, answer in batch]
+        padded = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True)
+        skipped = min(len(start) for start, _ in batch) - 1
+        logits = model(padded, use_cache=False, logits_to_keep=padded.shape[1] - skipped).logits
+        for chosen, (start, answer) in zip(logits.argmax(-1).tolist(), batch, strict=True):
+            right += chosen[len(start) - 1 - skipped :][: len(answer)] == answer
+    return {"accuracy": right / len(rows)}
+
+
 def distill(student_name, teacher_name, path, steps, rate):
     """Two whole models, full logits and AdamW on everything. Holds out what `uptrain` does."""
     student, teacher, windows = (

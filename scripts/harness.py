@@ -61,31 +61,29 @@ def report(name, measured, target=None):
     print(f"{name}: {measured}" + (f"  (target: {target})" if target else ""), flush=True)
 
 
-def quality(model, wiki, folder, lengths=(2048,)):
-    """Code and technical prose are Python's tarfile module and its language reference."""
+def quality(model, wiki, folder, lengths=(2048,), context=512):
+    """Code and technical prose are Python's tarfile module and its language reference.
+
+    Needles are those at the full `context`.
+    """
+
+    def evaluate(data, windows, length, context=32):
+        options = ("--windows", windows, "--seq-len", length, "--context", context)
+        return cli("eval", model, "--data", data, *options).result
+
     texts = {
         "code": Path(tarfile.__file__).read_text("utf-8")[20_000:],
         "prose": topics["specialnames"],
     }
-    first = cli("eval", model, "--data", wiki, "--windows", 8, "--seq-len", 512).result
+    first = evaluate(wiki, 8, 512, context)
     figures = {"wiki": first["perplexity"], "copy": first["copy_accuracy"]}
     for name, text in texts.items():
         (path := folder / f"{name}.txt").write_text(text, "utf-8")
-        figures[name] = cli(
-            "eval", model, "--data", path, "--windows", 4, "--seq-len", 512, "--context", 32
-        ).result["perplexity"]
+        figures[name] = evaluate(path, 4, 512)["perplexity"]
     for length in lengths:
-        windows = max(4096 // length, 1)
-        figures[f"wiki at {length}"] = cli(
-            "eval",
-            model,
-            "--data",
-            wiki,
-            "--windows",
-            windows,
-            "--seq-len",
-            length,
-            "--context",
-            32,
-        ).result["perplexity"]
-    return {name: round(value, 3) for name, value in figures.items()}
+        figures[f"wiki at {length}"] = evaluate(wiki, max(4096 // length, 1), length)["perplexity"]
+    if first["long_perplexity"]:
+        figures[f"wiki around needles at {context}"] = first["long_perplexity"]
+    found = [one["found"] for one in first["needles"] if one["length"] == context]
+    rounded = {name: round(value, 3) for name, value in figures.items()}
+    return rounded | {f"needles at {context}": f"{sum(found)} of {len(found)}"}
