@@ -110,7 +110,7 @@ def test_the_gains_of_q_and_k_norms_follow_the_width(text, out, tmp_path):
         equal, out, kv_heads=kv_heads, head_dim=width, data=[text], effort="quick", **SHORT
     )
     assert load(out).model.layers[0].self_attn.q_norm.weight.shape == (width,)
-    assert result.quality.kl < 1e-3
+    assert result.quality.kl < 1e-5
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3"])

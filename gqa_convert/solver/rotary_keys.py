@@ -12,6 +12,7 @@ from gqa_convert.solver.subspace import TINY, SubspaceProblem
 _DISTANCE_SPREAD = 0.7
 # The pairs that a wider head adds turn at other frequencies, so a group is better without them.
 _OFF_FREQUENCY_LOSS = 0.05
+_EMPTY = 1e-6  # an eigenvalue this far below the first is rounding
 
 
 def pair_dims(spec: AttentionSpec, pairs: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -31,6 +32,8 @@ class BandProblem:
     ) -> None:
         """`mean` (K, d) and `covariance` (K, K, d, d) are those of the source's keys."""
         self.band = band
+        # A query for a key that is empty anyway would still change what a norm divides by.
+        self._least = 0 if spec.linear else _EMPTY
         re, im = pair_dims(spec, band.source)
 
         def hermitian(real: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class BandProblem:
 
     def solve(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Complex maps (G, n, m, e) and (G, n, e, m), for the band's m pairs of the target."""
-        into, read = self.problem.solve(groups)
+        into, read = self.problem.solve(groups, self._least)
         if len(self.band.source) > 1:
             # Take the basis in which each number comes closest to having one frequency, and
             # order it like the target's pairs.

@@ -73,13 +73,16 @@ class SubspaceProblem:
         return values[:, :-kept].sum(1) + self.leak * values[:, -kept:-e].sum(1)
 
     @_one_thread()
-    def solve(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+    def solve(self, groups: Tensor, least: float = 0) -> tuple[Tensor, Tensor]:
         """The maps (G, n, m, e) into the merged vector, and (G, n, e, m) back out of it.
 
-        The most important number comes first, and any beyond a group's own n·e are zero.
+        The most important number comes first, and any beyond a group's own n·e are zero. So are
+        those whose eigenvalue is under `least` times the first's.
         """
         root = _double(self.root[groups])
-        top = torch.linalg.eigh(self._stacked(groups)).eigenvectors.flip(-1)[..., : self.kept]
+        values, vectors = torch.linalg.eigh(self._stacked(groups))
+        used = values.abs() >= least * values[:, -1:]
+        top = (vectors * used[:, None]).flip(-1)[..., : self.kept]
         top = torch.nn.functional.pad(top, (0, self.kept - top.shape[-1]))
         top = top.unflatten(1, root.shape[1:3])
         into, read = top.mH @ root, torch.linalg.solve(root, top)
