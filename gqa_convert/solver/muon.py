@@ -15,10 +15,10 @@ _ROUNDS = 4
 
 class Muon:
     def __init__(self, stacks: Sequence[Tensor], momentum: float, dtype: torch.dtype) -> None:
-        """The steps need little precision, so they use bf16 if `dtype`, the model's, is that."""
+        """`dtype` is that of the steps, which need little precision."""
         self._stacks = stacks
         self._momentum = momentum
-        self._dtype = dtype if dtype == torch.bfloat16 else torch.float32
+        self._dtype = dtype
         self._sums = [torch.zeros_like(one) for one in stacks]
 
     @torch.no_grad()

@@ -49,6 +49,11 @@ class LayerObjective(Protocol):
         """The gradient at the keys (B, K, T, d), and the heads' outputs (B, H, T, d)."""
 
 
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For large products that forgive rounding. A model's bf16 will do, but fp16 could overflow."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
 def residual(objective: LayerObjective, batch: int, output: Tensor) -> Tensor:
     return (output.detach().float() - objective.target(batch)).mul_(objective.weights(batch))
 

@@ -4,7 +4,7 @@ The module is given whitened inputs and matching weights, so all input direction
 the same speed. Each row moves in proportion to its own size, so one rate suits every model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from gqa_convert.solver.attention import Attention
 from gqa_convert.solver.muon import Muon
-from gqa_convert.solver.objective import LayerObjective, Moments, residual
+from gqa_convert.solver.objective import LayerObjective, Moments, residual, working_dtype
 from gqa_convert.solver.subspace import matrix_power
 
+_READERS = ("q", "k", "v")  # the weights that read the layer's input
 _DAMPING = 0.3  # rare input directions are not blown up, as they would overfit
 _FREE_RATE = 0.004
 _MIXING_RATE = 0.005
@@ -34,41 +35,48 @@ def rate_factor(step: int, steps: int) -> float:
 class _Whitening:
     """x = shift + root · z. Without biases to absorb a shift, the mean is scaled instead."""
 
-    def __init__(self, moments: Moments, biased: bool) -> None:
+    def __init__(self, moments: Moments, biased: bool, dtype: torch.dtype) -> None:
         self.shift = moments.mean * biased
         offset = moments.mean - self.shift
         square = moments.covariance.addr(offset, offset)
         spread = square.diagonal().clamp_min(0)
         damping = _DAMPING * spread + 1e-4 * spread.mean() + _TINY
-        self.root = torch.linalg.cholesky(square + damping.diag())
+        root = torch.linalg.cholesky(square + damping.diag())
         eye = torch.eye(len(square), device=square.device)
-        self.inverse = torch.linalg.solve_triangular(self.root, eye, upper=False)
+        self.inverse = torch.linalg.solve_triangular(root, eye, upper=False).to(dtype)
+        self._root = root.to(dtype)
 
-    def enter(self, attention: Attention) -> Attention:
-        new = {name: attention[name] @ self.root for name in "qkv"}
-        biased = [name for name in "qkv" if f"{name}_bias" in attention.parts]
-        return attention.updated(
-            new | {f"{n}_bias": attention[f"{n}_bias"] + attention[n] @ self.shift for n in biased}
-        )
+    def whitened(self, attention: Attention) -> Attention:
+        root = self._root
+        weights = {name: (attention[name].to(root.dtype) @ root).float() for name in "qkv"}
+        return self._shifted(attention, 1).updated(weights)
 
-    def leave(self, attention: Attention) -> Attention:
-        new = {name: attention[name] @ self.inverse for name in "qkv"}
-        biased = [name for name in "qkv" if f"{name}_bias" in attention.parts]
+    def changed(self, start: Attention, changes: Mapping[str, Tensor]) -> Attention:
+        """`start`, after its whitened form has had these changes. Only they are rounded."""
+        shifted, inverse = self._shifted(start, 1), self.inverse
+        parts = {
+            name: shifted[name] + (one.to(inverse.dtype) @ inverse if name in _READERS else one)
+            for name, one in changes.items()
+        }
+        return self._shifted(start.updated(parts), -1)
+
+    def _shifted(self, attention: Attention, sign: int) -> Attention:
+        biased = [name for name in _READERS if f"{name}_bias" in attention.parts]
+        shift = sign * self.shift
         return attention.updated(
-            new | {f"{n}_bias": attention[f"{n}_bias"] - new[n] @ self.shift for n in biased}
+            {f"{n}_bias": attention[f"{n}_bias"] + attention[n] @ shift for n in biased}
         )
 
 
 @dataclass(frozen=True)
 class _Matrix:
-    """A weight's `free` change and a mixture of the rows in `basis`, in units of each row's size.
+    """A weight's change: a mixture of the rows in `basis`, and maybe a `free` part.
 
-    The mixture has few parameters and learns quickly; it is the change in A, B, P and R.
+    Both are in units of each row's size. The mixture has few parameters and learns quickly; it is
+    the change in the maps of the closed form.
     """
 
     unit: Tensor
-    start: Tensor
-    rounded: Tensor  # `start` in the model's type, which then need not be made at every step
     free: Tensor | None
     mixing: Tensor
     basis: Tensor
@@ -78,22 +86,20 @@ class _Matrix:
         size = weight.square().mean(-1, keepdim=True)
         # Halfway to the common size, so that rows which the pooling emptied can grow again.
         unit = (size * size.mean()).pow(0.25) + 1e-3 * size.mean().sqrt() + _TINY
-        rows = torch.nn.functional.normalize(rows, dim=-1)
-        basis = (
-            matrix_power(rows @ rows.mT, -0.5, 0.05) @ rows * (rows.shape[2] / rows.shape[1]) ** 0.5
+        rows = torch.nn.functional.normalize(rows.reshape(len(weight), -1, rows.shape[2]), dim=-1)
+        count, length = rows.shape[1:]
+        basis = matrix_power(rows @ rows.mT, -0.5, 0.05) * (length / count) ** 0.5 @ rows
+        return cls(
+            unit,
+            torch.zeros_like(weight, requires_grad=True) if free else None,
+            weight.new_zeros(*weight.shape[:2], count).requires_grad_(),
+            basis.nan_to_num().to(dtype),
         )
-        mixing = weight.new_zeros(*weight.shape[:2], rows.shape[1])
-        change = torch.zeros_like(weight, requires_grad=True) if free else None
-        basis = basis.nan_to_num().to(dtype)
-        return cls(unit, weight, weight.to(dtype), change, mixing.requires_grad_(), basis)
 
-    def value(self, dtype: torch.dtype) -> Tensor:
-        if self.free is not None:
-            start = self.start.addcmul(self.free, self.unit)
-        else:
-            start = self.rounded if dtype == self.rounded.dtype else self.start
-        mixing = (self.mixing * self.unit).to(dtype)
-        return torch.baddbmm(start.to(dtype), mixing, self.basis.to(dtype))
+    def change(self) -> Tensor:
+        dtype = self.basis.dtype
+        mixture = (self.mixing * self.unit).to(dtype) @ self.basis
+        return mixture if self.free is None else mixture + (self.free * self.unit).to(dtype)
 
 
 def refine(
@@ -105,43 +111,38 @@ def refine(
 ) -> Attention:
     """One step for each batch of `order`. `source` has its heads in `start`'s order."""
     dtype = objective.inputs(order[0]).dtype
-    whitening = _Whitening(moments, "q_bias" in start.parts)
+    whitening = _Whitening(moments, "q_bias" in start.parts, working_dtype(dtype))
     whiten = whitening.inverse.T.to(dtype)
-    start = whitening.enter(start)
     tokens = sum(objective.weights(batch).numel() for batch in set(order))
     free = tokens >= _TOKENS_FOR_FREE * len(whiten)
-    matrices = {}
-    for name in "qkvo":
-        rows = source[name] if name == "o" else source[name] @ whitening.root
-        matrices[name] = _Matrix.of(
-            start[name], rows.reshape(len(start[name]), -1, rows.shape[2]), dtype, free
-        )
+    base, rows = whitening.whitened(start), whitening.whitened(source)
+    matrices = {name: _Matrix.of(base[name], rows[name], dtype, free) for name in "qkvo"}
     vectors = {
-        name: part.clone().requires_grad_()
-        for name, part in start.parts.items()
+        name: torch.zeros_like(part, requires_grad=True)
+        for name, part in base.parts.items()
         if name not in matrices
     }
     groups = [
         {"params": [one.free for one in matrices.values() if free], "lr": _FREE_RATE},
         *(
-            {"params": [one], "lr": _FREE_RATE * _vector_unit(name, start)}
+            {"params": [one], "lr": _FREE_RATE * _vector_unit(name, base)}
             for name, one in vectors.items()
         ),
     ]
     adam = torch.optim.Adam(groups, betas=(_MOMENTUM, 0.97), eps=1e-12, fused=True)
     rates = [group["lr"] for group in adam.param_groups]
-    muon = Muon([one.mixing for one in matrices.values()], _MOMENTUM, dtype)
-    spec = start.spec
-    del start
+    muon = Muon([one.mixing for one in matrices.values()], _MOMENTUM, working_dtype(dtype))
+    base = base.updated({name: base[name].to(dtype) for name in matrices})
+    del rows
 
-    def current(dtype: torch.dtype) -> Attention:
-        parts = {name: one.value(dtype) for name, one in matrices.items()}
-        return Attention(parts | {name: one.to(dtype) for name, one in vectors.items()}, spec)
+    def changes() -> dict[str, Tensor]:
+        return {name: one.change() for name, one in matrices.items()} | vectors
 
     for step, batch in enumerate(order):
         inputs = (objective.inputs(batch) - whitening.shift).to(dtype) @ whiten
         with torch.enable_grad():
-            output = objective.run(current(dtype), inputs, batch)
+            current = base.updated({name: base[name] + one for name, one in changes().items()})
+            output = objective.run(current.to(dtype), inputs, batch)
         gradient = residual(objective, batch, output).mul_(objective.weights(batch))
         # Every batch pulls equally hard, so that one odd window cannot dominate.
         gradient /= gradient.square().mean().sqrt() * _GRADIENT_ROOM + _TINY
@@ -153,7 +154,7 @@ def refine(
         adam.zero_grad()
         muon.step(_MIXING_RATE * factor)
     adam.state.clear()
-    return whitening.leave(current(torch.float32).map(Tensor.detach))
+    return whitening.changed(start, {name: one.detach() for name, one in changes().items()})
 
 
 def _vector_unit(name: str, whitened: Attention) -> float:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gqa_convert.solver.attention import Attention
-from gqa_convert.solver.objective import LayerObjective
+from gqa_convert.solver.objective import LayerObjective, working_dtype
 
 _PRIOR_TOKENS_PER_DIMENSION = 6.0  # the penalty weighs as much as this many tokens, times D
 _BATCHES_AT_ONCE = 6  # adding to the sums takes as long as one batch's products
@@ -16,8 +16,7 @@ def refit_output(attention: Attention, objective: LayerObjective) -> Attention:
     square, cross, tokens = output.new_zeros(len(output), len(output)), torch.zeros_like(output), 0
     dtype = objective.inputs(objective.learn[0]).dtype
     rounded = attention.to(dtype)
-    # The heavy penalty forgives bf16's rounding, but fp16 could overflow.
-    working = dtype if dtype == torch.bfloat16 else torch.float32
+    working = working_dtype(dtype)  # the heavy penalty forgives rounding
 
     def weighted(batch: int) -> list[Tensor]:
         pair, weights = objective.head_outputs(rounded, batch), objective.weights(batch)
