@@ -145,9 +145,12 @@ class ClosedForm:
         into, read = problem.solve(groups)
         old = self._source[part][groups][:, :, rows]
         typical = old.square().sum(-1).mean((1, 2), keepdim=True).sqrt()
-        scale = (typical + TINY) / (
-            (into @ old).sum(1, keepdim=True).norm(dim=-1) + 1e-12 * typical + TINY
-        )
+        length = (into @ old).sum(1, keepdim=True).norm(dim=-1)
+        # A row that is next to nothing is not blown up, as its bias would be too.
+        least = 0.01 * typical * into.abs().amax((1, 3))[:, None]
+        scale = typical / (torch.maximum(length, least) + TINY)
+        # Rows of zeros have no length to keep, so there the reader keeps its own.
+        scale = torch.where(typical > 0, scale, read.abs().amax((1, 2))[:, None] + TINY)
         return into * scale[..., None], read / scale[..., None, :]
 
 

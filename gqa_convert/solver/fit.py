@@ -20,6 +20,7 @@ from gqa_convert.solver.objective import (
 from gqa_convert.solver.refine import refine
 from gqa_convert.solver.refit import refit_output
 from gqa_convert.solver.shrinkage import compensated
+from gqa_convert.solver.storage_range import fits_fp16, within_fp16
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def fit(
     closed = ClosedForm(source, target, attended, sensitivity)
     if steps.grouping and size > 1 and not source.spec.ordered:
         groups = best_groups(closed.cost(layouts[-1]), source.kv_heads, size)
-    starts = list(closed.merged(groups, layouts))
+    storable = within_fp16 if fits_fp16(source) else lambda attention: attention
+    starts = list(map(storable, closed.merged(groups, layouts)))
     del closed, attended
     source = source.reordered(groups.flatten().to(source["k"].device))
     if not source.spec.linear and target.head_dim == source.spec.head_dim:
@@ -75,6 +77,7 @@ def fit(
     errors = {"closed form": held_out_error(objective, best)}
 
     def consider(name: str, candidate: Attention) -> Attention:
+        candidate = storable(candidate)
         error = held_out_error(objective, candidate)
         if not error < min(errors.values()):
             return best

@@ -145,4 +145,10 @@ def estimate_sensitivity(
             flat = rows.transpose(0, 1).flatten(1, 2)
             total.baddbmm_(flat.mT, flat)
     found.output_means.div_(mass.sqrt())
-    return found
+    if all(one.abs().sum().isfinite() for one in vars(found).values()):
+        return found
+    # The gradients of very large weights overflow, and then every direction counts alike.
+    eye = torch.eye(d, device=mass.device)
+    return Sensitivity(
+        eye.expand(kv_heads, d, d), zeros(kv_heads, d) + 1, eye.expand(heads, d, d), zeros(heads, d)
+    )

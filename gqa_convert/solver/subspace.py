@@ -53,7 +53,10 @@ class SubspaceProblem:
         size = weight.diagonal(dim1=-2, dim2=-1).abs().mean()
         eye = torch.eye(weight.shape[-1], device=weight.device)
         root = matrix_power(weight + _FLOOR**2 * size * eye, 0.5, _FLOOR)
-        return cls(root, root[:, None] @ moment @ root[None].mH, kept, leak)
+        weighted = root[:, None] @ moment @ root[None].mH
+        if not weighted.isfinite().all():  # a product of four large weights can overflow fp32
+            weighted = _double(root)[:, None] @ _double(moment) @ _double(root)[None].mH
+        return cls(root, weighted, kept, leak)
 
     def _stacked(self, groups: Tensor) -> Tensor:
         """(G, n·e, n·e)"""
