@@ -2,6 +2,7 @@
 
 from gqa_convert.api import (
     bench,
+    chat,
     convert,
     evaluate,
     inspect,
@@ -22,6 +23,7 @@ __all__ = [
     "Listener",
     "RefusedError",
     "bench",
+    "chat",
     "convert",
     "evaluate",
     "inspect",

@@ -7,11 +7,12 @@ import inspect as signatures
 import os
 from collections.abc import Callable
 from dataclasses import Field, dataclass, fields
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from gqa_convert import results
 from gqa_convert.options import (
     Bench,
+    Chat,
     Convert,
     Evaluate,
     Inspect,
@@ -46,16 +47,23 @@ COMMANDS: dict[str, Command] = {}
 
 def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     def wrap(work: Callable[[S], R]) -> Callable[P, R]:
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        def run_here(given: dict[str, Any]) -> R:
+            from gqa_convert.pipeline.in_memory import as_files
             from gqa_convert.pipeline.reporting import reporting
 
-            options = kind(*args, **kwargs)
-            if isinstance(options, ModelJob | Run) and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            with as_files(given, needs_tokenizer=name not in ("inspect", "bench")) as inputs:
+                options = cast("Callable[..., S]", kind)(**inputs.arguments)
+                inputs.save()
+                return reporting(work, options, suggests=not inputs.temporary)
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            given = signatures.signature(kind).bind(*args, **kwargs).arguments
+            trains = issubclass(cast("type", kind), ModelJob | Run)
+            if trains and int(os.environ.get("WORLD_SIZE", "1")) > 1:
                 from gqa_convert.training.distributed import run_on_rank_zero
 
-                device = getattr(options, "device", "auto")
-                return run_on_rank_zero(lambda: reporting(work, options), device)
-            return reporting(work, options)
+                return run_on_rank_zero(lambda: run_here(given), given.get("device", "auto"))
+            return run_here(given)
 
         call.__name__, call.__qualname__, call.__doc__ = work.__name__, work.__name__, work.__doc__
         returned = work.__annotations__["return"]
@@ -68,7 +76,7 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
 
 @_command("inspect", Inspect)
 def inspect(options: Inspect) -> results.Inspection:
-    """List every valid shape of KV heads and what it saves."""
+    """List every valid shape of KV heads, what it saves and whether it fits."""
     from gqa_convert.pipeline import inspection
 
     return inspection.inspect(options)
@@ -98,6 +106,14 @@ def evaluate(options: Evaluate) -> results.Evaluation:
     return evaluation.evaluate(options)
 
 
+@_command("chat", Chat)
+def chat(options: Chat) -> results.Conversation:
+    """Talk to MODEL, beside a reference."""
+    from gqa_convert.pipeline import chat as chatting
+
+    return chatting.chat(options)
+
+
 @_command("bench", Bench)
 def bench(options: Bench) -> results.Benchmark:
     """Measure decoding speed and cache memory."""
@@ -116,7 +132,7 @@ def uptrain(options: Uptrain) -> results.Output:
 
 @_command("sweep", Sweep)
 def sweep(options: Sweep) -> results.SweepResult:
-    """Try several numbers of KV heads and recommend one."""
+    """Try several shapes and quantised caches, and recommend one."""
     from gqa_convert.pipeline import sweep as sweeping
 
     return sweeping.sweep(options)

@@ -5,16 +5,20 @@ dataclasses because `--help` and `inspect` have no time to import a validation l
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gqa_convert.errors import RefusedError
-from gqa_convert.validation import Options, about, option
+from gqa_convert.validation import Options, about, flag, option
 
 Method = Literal["fit", "mean", "first", "random"]
 Effort = Literal["quick", "normal", "thorough"]
+Quantised = Literal["fp8", "int8", "int4", "int2"]
 Location = str | Path
+# From Python these may also be loaded models, and texts or a data set. See pipeline/in_memory.py.
+ModelInput = Location | Any
+TextInput = Location | Any
 
 CONTEXT_CAP = 8192
 SEQ_LEN = 512
@@ -35,7 +39,12 @@ _DRY_RUN = "Check and show the plan; do nothing."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compute(Options):
+class ReadsModels(Options):
+    tokenizer: InitVar[Any] = None  # of loaded models, so it is no flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compute(ReadsModels):
     device: str = option("auto", "cpu, cuda, cuda:N or auto.")
     seed: int = option(0, "Makes the run repeatable.", 0, 2**32 - 1)
     revision: str | None = option(None, _REVISION)
@@ -48,6 +57,9 @@ class Gates(Options):
     min_retrieval: float | None = option(
         None, "Gate: lowest share of the reference's retrieval.", 0, 1
     )
+    min_task_ratio: float | None = option(
+        None, "Gate: lowest share of the reference's accuracy on each --task.", 0
+    )
 
     @property
     def gates(self) -> dict[str, float]:
@@ -58,19 +70,35 @@ class Gates(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Measuring(Gates, Compute):
-    data: Sequence[Location] = option(
+    data: Sequence[TextInput] = option(
         (),
         "A text file, folder, JSONL, JSON, CSV or Parquet file, or a Hub data set as "
         "OWNER/NAME[:CONFIG[:SPLIT]]. Repeatable. Default: text sampled from the model.",
     )
     text_column: str | None = option(None, "The column that holds text.")
     context: int | None = option(None, f"The length to aim at and to judge. {_CONTEXT}", *_LENGTHS)
+    task: Sequence[Location] = option(
+        (),
+        "A task of lm-evaluation-harness, or a JSONL file with prompt and answer, or with prompt, "
+        "choices and label. Repeatable.",
+    )
+    task_limit: int | None = option(None, "Score only the first N examples of each task.", 1)
+
+    def __post_init__(self, *_: Any) -> None:
+        super().__post_init__()
+        for name in ("min_task_ratio", "task_limit"):
+            if getattr(self, name) is not None and not self.task:
+                raise RefusedError(f"{flag(name)} has no task to apply to.", "Add --task.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Measuring):
     """What every command that writes a model shares."""
 
+    eval_data: Sequence[TextInput] = option(
+        (), "Text to judge on and never to learn, like --data. Default: held out from --data."
+    )
+    windows: int | None = option(None, "Windows of text to score. Default: by effort.", 1, 10**5)
     restart: bool = option(False, _RESTART)
     overwrite: bool = option(False, _OVERWRITE)
     dry_run: bool = option(False, _DRY_RUN)
@@ -120,7 +148,7 @@ class ModelJob(Publishing, Training, Job):
 
 @dataclass(frozen=True)
 class Convert(ModelJob, Merging):
-    model: Location = field(metadata=_MODEL)
+    model: ModelInput = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
     cache_ratio: float | None = option(
@@ -130,7 +158,7 @@ class Convert(ModelJob, Merging):
     head_dim: int | None = option(None, "Width of each head. Default: the source's.", 2, 1024)
     uptrain_tokens: int = option(0, "Then uptrain on this many tokens.", 0, _MOST_TOKENS)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, *_: Any) -> None:
         super().__post_init__()
         remedy = "Give --cache-ratio, or else --kv-heads with or without --head-dim."
         if self.cache_ratio is None and self.kv_heads is None:
@@ -141,30 +169,36 @@ class Convert(ModelJob, Merging):
 
 @dataclass(frozen=True)
 class Uptrain(ModelJob):
-    model: Location = field(metadata=_MODEL)
+    model: ModelInput = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
     tokens: int = field(metadata=about("Tokens to train on.", 1, _MOST_TOKENS))
-    teacher: Location | None = option(None, "Default: the source that MODEL's manifest names.")
+    teacher: ModelInput | None = option(None, "Default: the source that MODEL's manifest names.")
 
 
 @dataclass(frozen=True)
 class Sweep(Job, Merging):
-    model: Location = field(metadata=_MODEL)
+    model: ModelInput = field(metadata=_MODEL)
     out: Location = field(metadata=_OUT)
     _: KW_ONLY
     kv_heads: Sequence[int] = option(
         (), "KV heads to try, as a list. Default: K/2, K/4, K/8 and 1."
     )
+    cache_dtype: Sequence[Literal["none", "fp8", "int8", "int4", "int2"]] = option(
+        ("fp8", "int4", "int2"), "Quantised caches to put on the same curve, as a list."
+    )
 
 
 @dataclass(frozen=True)
-class Inspect(Options):
-    model: Location = field(metadata=_MODEL)
+class Inspect(ReadsModels):
+    model: ModelInput = field(metadata=_MODEL)
     _: KW_ONLY
+    memory: int | None = option(
+        None, "Show what fits in this many bytes of weights and cache (such as 24GB).", 1024
+    )
     context: int | None = option(None, f"Tokens in the cache. {_CONTEXT}", 1, _MOST_POSITIONS)
     batch: int = option(1, "Sequences in the cache.", 1, 10**6)
-    cache_dtype: Literal["auto", "fp32", "fp16", "bf16", "fp8", "int8"] = option(
+    cache_dtype: Literal["auto", "fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2"] = option(
         "auto", "Type of the cache; auto is the weights' type."
     )
     revision: str | None = option(None, _REVISION)
@@ -172,9 +206,9 @@ class Inspect(Options):
 
 @dataclass(frozen=True)
 class Verify(Compute):
-    model: Location = field(metadata=_MODEL)
+    model: ModelInput = field(metadata=_MODEL)
     _: KW_ONLY
-    reference: Location | None = option(None, _REFERENCE)
+    reference: ModelInput | None = option(None, _REFERENCE)
 
 
 @dataclass(frozen=True)
@@ -185,6 +219,9 @@ class Evaluate(Measuring, Verify):
         None,
         f"Tokens per window (default {SEQ_LEN}). If given, it is also the default --context.",
         *_LENGTHS,
+    )
+    cache_dtype: Quantised | None = option(
+        None, "Quantise MODEL's cache. The reference, by default MODEL, stays unquantised."
     )
     samples: bool = option(False, "Show both models' continuations.")
     report: Location | None = option(None, _REPORT)
@@ -202,6 +239,18 @@ class Bench(Verify):
 
 
 @dataclass(frozen=True)
+class Chat(Verify):
+    _: KW_ONLY
+    prompt: Sequence[str] = option(
+        (), "One turn. Repeatable. Default: each line of standard input."
+    )
+    system: str | None = option(None, "The system message.")
+    max_tokens: int = option(256, "The longest reply.", 1, _MOST_POSITIONS)
+    temperature: float = option(0.0, "0 takes the likeliest token; more samples.", 0, 100)
+    cache_dtype: Quantised | None = option(None, "Quantise MODEL's cache.")
+
+
+@dataclass(frozen=True)
 class Push(Publishing):
     folder: Location = field(metadata=about("An output of gqa-convert."))
     repo: str = field(metadata=about("The Hub repo, as OWNER/NAME."))
@@ -212,12 +261,12 @@ class Push(Publishing):
 
 
 @dataclass(frozen=True)
-class Run(Options):
+class Run(ReadsModels):
     recipe: Location = field(metadata=about("A YAML recipe, or an output's gqa_convert.json."))
     _: KW_ONLY
     out: Location | None = option(None, "Replaces the recipe's out.")
-    model: Location | None = option(None, "Replaces the recipe's model.")
-    data: Sequence[Location] = option((), "Replaces the recipe's data.")
+    model: ModelInput | None = option(None, "Replaces the recipe's model.")
+    data: Sequence[TextInput] = option((), "Replaces the recipe's data.")
     report: Location | None = option(None, _REPORT)
     restart: bool = option(False, _RESTART)
     overwrite: bool = option(False, _OVERWRITE)

@@ -5,7 +5,7 @@ The stages see only these values. None of them picks a device or derives a budge
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from gqa_convert.architectures.model import Model
     from gqa_convert.architectures.spec import ModelSpec
     from gqa_convert.checkpoint.destination import Destination
+    from gqa_convert.checkpoint.manifest import Manifest
     from gqa_convert.data.mixture import MixturePlan
     from gqa_convert.data.text_source import TextSource
+    from gqa_convert.evaluation.tasks import Task
     from gqa_convert.planning.fingerprint import Fingerprint
     from gqa_convert.results import Needs
     from gqa_convert.training.job import TrainingConfig
@@ -44,7 +46,7 @@ class PoolPlan:
 
 @dataclass(frozen=True)
 class CheckPlan:
-    """The held-out measurement that ends a job, and the text and device that its stages share."""
+    """A held-out measurement. A stage's own also gives it its text and its device."""
 
     reference: Model | None
     text: TextSource
@@ -52,6 +54,10 @@ class CheckPlan:
     seed: int
     device: torch.device
     missing_original: str | None = None  # its name, if the reference only stands in for it
+    tasks: Sequence[Task] = ()
+    # Makes `text` again from --eval-data, without what the models of these manifests learned.
+    eval_text: Callable[[Sequence[Manifest]], TextSource] | None = None
+    measurement: str | None = None  # stored figures count only where this is the same
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,28 @@ from typing import Any, Literal, get_args, get_origin
 from gqa_convert.errors import RefusedError
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
-_BYTE_SUFFIXES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_BYTE_SUFFIXES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_BYTE_SUFFIXES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 def parse_count(text: str | int) -> int:
     """Read 250k, 1.5M, 5GB or 2GiB as a whole number."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([a-z]*)", str(text).lower().replace("_", ""))
     scale = (_SUFFIXES | _BYTE_SUFFIXES).get(match[2]) if match else None
-    if match is None or scale is None or (Decimal(match[1]) * scale) % 1:
+    # 23.6GiB is no whole number of bytes, but is how a card's memory is shown.
+    if not match or not scale or (Decimal(match[1]) * scale % 1 and not match[2].endswith("ib")):
         raise ValueError(f"{text!r} is not a whole number such as 512, 250k, 5M or 2GB")
     return int(Decimal(match[1]) * scale)
 
 
 def is_count(item: Field[Any]) -> bool:
     return int in (item.type, *get_args(item.type))
+
+
+def choices(item: Field[Any]) -> tuple[str, ...]:
+    """The values of a `Literal`, which may be optional or repeatable."""
+    kinds = (item.type, *get_args(item.type))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
 
 def flag(name: str) -> str:
@@ -44,7 +52,7 @@ def option(default: Any, text: str, low: float | None = None, high: float = math
 class Options:
     """Checks types, choices and ranges, alike for flags, recipes and Python calls."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, *_: Any) -> None:
         for item in fields(self):
             object.__setattr__(self, item.name, validated(item, getattr(self, item.name)))
 
@@ -59,7 +67,7 @@ def _listed(item: Field[Any], value: Any) -> list[Any]:
     if value is None:
         return []
     values = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    if not is_count(item):
+    if not is_count(item) and not choices(item):
         return list(values)
     return [part.strip() for one in values for part in str(one).split(",")]
 
@@ -71,14 +79,14 @@ def _checked(item: Field[Any], value: Any) -> Any:
             value = parse_count(value)
         except ValueError as error:
             raise RefusedError(f"{name}: {error}.", "Correct it.") from None
-    elif get_origin(item.type) is Literal:
-        if value not in kinds:
-            raise RefusedError(f"{name} cannot be {value!r}.", f"Use {', '.join(kinds)}.")
+    elif allowed := choices(item):
+        if value not in allowed:
+            raise RefusedError(f"{name} cannot be {value!r}.", f"Use {', '.join(allowed)}.")
     elif item.type is bool:
         # Any other value would count by its truth, and "false" would make a repo public.
         if not isinstance(value, bool):
             raise RefusedError(f"{name} cannot be {value!r}.", "Use True or False.")
-    elif float in kinds:
+    elif float in kinds or item.type is float:
         if not isinstance(value, Real):
             raise RefusedError(f"{name} cannot be {value!r}.", "Give a number.")
         value = float(value)

@@ -3,11 +3,10 @@
 import re
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 import gqa_convert
 from gqa_convert.api import COMMANDS
-from gqa_convert.validation import flag
+from gqa_convert.validation import choices, flag
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -21,13 +20,15 @@ def families():
 
 def option(item):
     text = item.metadata["help"]
-    if get_origin(item.type) is Literal:
-        text += f" One of {', '.join(get_args(item.type))}."
+    if choices(item):
+        text += f" One of {', '.join(choices(item))}."
     default = (
         "required"
         if item.default is MISSING
         else ""
         if item.default is False or item.default in (None, ())
+        else ",".join(item.default)
+        if isinstance(item.default, tuple) and choices(item)
         else item.default
     )
     return f"| `{flag(item.name) if item.kw_only else item.name.upper()}` | {default} | {text} |\n"

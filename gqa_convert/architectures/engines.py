@@ -8,6 +8,18 @@ from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.results import Families, FamilyRow
 
 _TENSOR_PARALLEL = (1, 2, 3, 4, 8, 16)
+_NO_SGLANG = "SGLang 0.5.23 cannot load {} with grouped heads."
+_GROUPED_LIMITS = {
+    "phi": (
+        "vLLM up to 0.30 ignores the KV heads of phi: use 0.33 or later.",
+        _NO_SGLANG.format("phi"),
+    ),
+    "olmo": (
+        "vLLM up to 0.24 ignores the KV heads of olmo: use 0.28 or later.",
+        _NO_SGLANG.format("olmo"),
+    ),
+    "olmoe": (_NO_SGLANG.format("olmoe"),),
+}
 
 
 def _kernels(spec: ModelSpec) -> set[str]:
@@ -57,25 +69,48 @@ def engine_notes(spec: ModelSpec, model: Model) -> list[str]:
             "Wider heads add arithmetic to attention. They save memory, but on a CPU they can "
             "decode more slowly than the source: compare the two with `gqa-convert bench`."
         )
-        if lost := lost_support(spec, model.spec):
-            notes.append(
-                f"Unlike the source, this shape is not known to run in {' or '.join(lost)}."
-            )
+    return notes + engine_limits(spec, model.spec)
+
+
+def _splits(spec: ModelSpec, size: int) -> bool:
+    """Whether vLLM takes this tensor-parallel size. It can copy heads, but not a flat norm."""
+    copies = size % spec.kv_heads == 0 and spec.family.norm != "flat"
+    return spec.heads % size == 0 and (spec.kv_heads % size == 0 or copies)
+
+
+def engine_limits(spec: ModelSpec, source: ModelSpec) -> list[str]:
+    """What stands in the way of serving this shape. For most outputs, nothing does."""
+    family, name = spec.family, spec.family.model_type
+    limits: list[str] = []
     if spec.needs_custom_code:
-        return [*notes, "It loads only in transformers, and only with trust_remote_code=True."]
-    beyond = (
-        "it refuses a larger size for this family"
-        if family.norm == "flat"
-        else "a multiple of them also runs, but saves no more cache per GPU"
-    )
-    notes.append(f"vLLM: use a tensor-parallel size that divides the KV heads; {beyond}.")
-    if family.model_type == "phi":
-        notes.append("vLLM: old releases ignore the KV heads of phi.")
-    if family.model_type == "falcon" and family.kv_key != "multi_query":
-        notes.append(
+        return ["It loads only in transformers, and only with trust_remote_code=True."]
+    if spec.kv_heads < spec.heads:
+        limits += _GROUPED_LIMITS.get(name, ())
+    if name == "falcon" and family.kv_key != "multi_query":
+        limits.append(
             "transformers: use 5.25 or later; 5.23 caches falcon's K and V per query head."
         )
-    return [*notes, f"llama.cpp, for a {family.model_type} model: {family.llama_cpp}."]
+    wide = spec.head_dim > source.head_dim
+    if name == "phi" and wide:
+        limits.append(
+            "llama.cpp and Ollama cannot load phi with wider heads, and vLLM is not known to. "
+            "For llama.cpp, convert with --kv-heads alone."
+        )
+    elif name == "phi" and spec.kv_heads < spec.heads:
+        limits.append(
+            "llama.cpp's converter writes the wrong number of KV heads for phi. Run the result "
+            f"with --override-kv phi2.attention.head_count_kv=int:{spec.kv_heads}."
+        )
+    elif family.llama_cpp.startswith(("rejects", "assumes")):
+        limits.append(f"For a {name} model, llama.cpp {family.llama_cpp}.")
+    if lost := lost_support(spec, source) if wide else []:
+        limits.append(f"Unlike the source, this shape is not known to run in {' or '.join(lost)}.")
+    if sizes := [str(n) for n in (2, 4, 8) if _splits(source, n) and not _splits(spec, n)]:
+        limits.append(
+            f"Unlike the source, it cannot be split over {' or '.join(sizes)} GPUs by tensor "
+            "parallelism."
+        )
+    return limits
 
 
 def _widening(model_type: str) -> str:

@@ -1,6 +1,7 @@
 """This program's folder in the user's cache. Everything in it may be deleted."""
 
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,11 @@ def cache_folder() -> Path:
 def is_writable() -> bool:
     folder = cache_folder()
     return os.access(next(one for one in (folder, *folder.parents) if os.path.exists(one)), os.W_OK)  # noqa: PTH110
+
+
+def scratch_folder() -> Path:
+    """For large temporary files. The system's is the second choice, as it is often in memory."""
+    return cache_folder() if is_writable() else Path(tempfile.gettempdir())
 
 
 def remember(kind: str, key: str, value: str) -> None:

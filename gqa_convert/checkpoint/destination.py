@@ -9,6 +9,7 @@ from gqa_convert.checkpoint.companions import matches
 from gqa_convert.checkpoint.documents import PARTIAL, require_creatable
 from gqa_convert.checkpoint.manifest import (
     MANIFEST,
+    SWEEP_FRONTIER,
     SWEEP_MODELS,
     SWEEP_PLOT,
     SWEEP_SUMMARY,
@@ -87,7 +88,7 @@ def _added_to(output: Path) -> list[str]:
     """The files, at any depth, that the output's own record does not list."""
     others = set(files_in(output))
     if not (output / MANIFEST).is_file():
-        others -= {SWEEP_SUMMARY, SWEEP_TABLE, SWEEP_PLOT}
+        others -= {SWEEP_SUMMARY, SWEEP_TABLE, SWEEP_FRONTIER, SWEEP_PLOT}
     for folder in ("", *SWEEP_MODELS):
         if (output / folder / MANIFEST).is_file():
             written = [MANIFEST, *read_manifest(output / folder / MANIFEST).files]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
 SWEEP_TABLE = "sweep.csv"
+SWEEP_FRONTIER = "frontier.csv"
 SWEEP_PLOT = "sweep.png"
 SWEEP_MODELS = ("model", "wide_model")
 FORMAT_VERSION = 1
@@ -80,6 +81,7 @@ class Manifest:
     quality: Quality | None = None
     weights_hash: str | None = None  # of what `quality` was measured on
     reference: Origin | None = None  # and what it was measured against
+    measurement: str | None = None  # and a hash of any text, windows and tasks chosen for it
     head_groups: list[list[list[int]]]  # for each layer and new KV head, the source's KV heads
 
     @property
@@ -145,7 +147,7 @@ class Manifest:
         write_object(folder / MANIFEST, self.to_json())
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_strict_json)
+        return strict_json(self)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -206,9 +208,13 @@ def manifests_of(sources: Iterable["Source"]) -> list[Manifest]:
     return [manifest for manifest in map(manifest_of, sources) if manifest]
 
 
-def _strict_json(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def strict_json(record: Manifest | Quality) -> dict[str, Any]:
     """NaN and infinity become strings, which strict JSON readers accept."""
-    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+
+    def plain(value: Any) -> Any:
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return asdict(record, dict_factory=lambda items: {key: plain(one) for key, one in items})
 
 
 def _versions() -> dict[str, str]:

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field
 from inspect import Parameter, Signature
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
 import gqa_convert
 from gqa_convert.api import COMMANDS, Command
-from gqa_convert.validation import flag, is_count
+from gqa_convert.validation import choices, flag, is_count
 
 # Plain help keeps rich's import out of `--help`.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -39,14 +39,12 @@ def _root(
 def _parameter(item: Field[Any]) -> Parameter:
     kind: Any = str
     text, default, origin = item.metadata["help"], item.default, get_origin(item.type)
-    metavar = "N" if is_count(item) else "TEXT"
+    metavar = "N" if is_count(item) else "|".join(choices(item)) or "TEXT"
     if item.type is bool:
         kind = bool
     elif origin is Sequence:
         kind, default = list[str], None
-    elif origin is Literal:
-        metavar = "|".join(get_args(item.type))
-    elif float in get_args(item.type):
+    elif float in (item.type, *get_args(item.type)):
         kind, metavar = float, "X"
     shown = kind is not bool and default not in (None, MISSING)
     info = (

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from gqa_convert.cli import screen
-from gqa_convert.errors import GqaError, first_line
+from gqa_convert.errors import GateError, GqaError, first_line
 from gqa_convert.progress import listening
-from gqa_convert.results import Result
+from gqa_convert.report.describe import findings, next_step
+from gqa_convert.results import Conversation, Result
 
 
 class _InterruptedError(GqaError):
@@ -23,10 +24,10 @@ def execute(job: Callable[[], Result], as_json: bool, debug: bool) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    error = None
+    error, listener = None, screen.listener(None if as_json else sys.stdout)
     try:
         # Libraries print too, and stdout belongs to the result.
-        with redirect_stdout(sys.stderr), listening(screen.listener()):
+        with redirect_stdout(sys.stderr), listening(listener):
             result: Result | None = job()
     except (Exception, KeyboardInterrupt) as raised:
         if debug:
@@ -37,14 +38,18 @@ def execute(job: Callable[[], Result], as_json: bool, debug: bool) -> int:
         signal.signal(signal.SIGTERM, earlier)
 
     # Under a launcher every process ends here, and one result is enough.
-    if os.environ.get("RANK", "0") == "0":
-        if as_json:
-            failure = {"error": error.cause, "next_step": error.next_step} if error else {}
-            print(json.dumps((result.to_json() if result else {}) | failure, indent=2))
-        elif result is not None:
-            screen.show(result)
+    prints = os.environ.get("RANK", "0") == "0"
+    # A conversation was shown as it went.
+    shows = prints and not as_json and result is not None and not isinstance(result, Conversation)
+    if prints and as_json:
+        failure = {"error": error.cause, "next_step": error.next_step} if error else {}
+        print(json.dumps((result.to_json() if result else {}) | failure, indent=2))
+    if shows:
+        screen.show(findings(result))
     if error is not None:
         screen.say(f"Error: {error.cause}\n{error.next_step}")
+    if shows and (error is None or isinstance(error, GateError)):
+        screen.show(next_step(result))
     return error.exit_status if error else 0
 
 

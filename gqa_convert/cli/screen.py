@@ -2,14 +2,14 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, TextIO
 
+from gqa_convert.cli.conversation import read_prompts, streaming
 from gqa_convert.progress import Advance, Listener
-from gqa_convert.report.blocks import Table, printable
-from gqa_convert.report.describe import describe
-from gqa_convert.results import Result
+from gqa_convert.report.blocks import Block, printable
 
 _FIRST_LINE_SECONDS = 3
 _LONGEST_SILENCE = 600
@@ -19,31 +19,24 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def show(result: Result) -> None:
-    from rich import box, table
+def show(blocks: list[Block]) -> None:
     from rich.console import Console
-    from rich.text import Text
 
-    console = Console()
-    for block in describe(result):
-        if not isinstance(block, Table):
-            # A command must stay on one line to be copied.
-            console.print(
-                Text(printable(block)), soft_wrap="gqa-convert " in block or not console.is_terminal
-            )
-            continue
-        grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for index, name in enumerate(block.header):
-            words = index < block.labels
-            # Wide tables fit 80 columns when their headings take two lines.
-            heading = "\n".join(name.rsplit(" ", 1)) if len(block.header) > 5 else name
-            grid.add_column(Text(heading), justify="left" if words else "right", overflow="fold")
-        for row in block.rows:
-            grid.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(grid)
+    from gqa_convert.report.rendering import print_blocks
+
+    print_blocks(blocks, Console())
 
 
 class _Lines(Listener):
+    def __init__(self, out: TextIO | None) -> None:
+        self._out = out
+
+    def prompts(self) -> Iterable[str]:
+        return read_prompts()
+
+    def replies(self, prompt: str, names: Sequence[str]) -> Any:
+        return streaming(self._out, prompt, names) if self._out else super().replies(prompt, names)
+
     def note(self, message: str) -> None:
         say(message)
 
@@ -91,5 +84,6 @@ class _Bars(_Lines):
             yield lambda amount=1, detail="": bars.update(bar, advance=amount, detail=detail)
 
 
-def listener() -> Listener:
-    return _Bars() if sys.stderr.isatty() else _Lines()
+def listener(out: TextIO | None) -> Listener:
+    """A chat's replies stream to `out`."""
+    return _Bars(out) if sys.stderr.isatty() else _Lines(out)

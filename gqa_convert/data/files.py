@@ -49,17 +49,17 @@ def is_hub_data(location: str | Path) -> bool:
     return named and not repo.lower().endswith(_FILE_LIKE)
 
 
-def find_data(location: str | Path) -> DataFiles:
+def find_data(location: str | Path, flag: str = "--data") -> DataFiles:
     path = Path(location).expanduser()
     if not path.exists():
         if is_hub_data(location):
             return DataFiles(str(location), digest(location))
         raise RefusedError(
-            f"--data {path} does not exist.", "Give a file, a folder or a Hub data set OWNER/NAME."
+            f"{flag} {path} does not exist.", "Give a file, a folder or a Hub data set OWNER/NAME."
         )
     files = tuple(filter(Path.is_file, _visible_files(path) if path.is_dir() else [path]))
     if not files:
-        raise RefusedError(f"--data {path} holds no regular file.", "Give files that hold text.")
+        raise RefusedError(f"{flag} {path} holds no regular file.", "Give files that hold text.")
     with files[0].open("rb") as first:
         opening = digest(first.read(_OPENING).hex())[:_OPENING_DIGITS]
     identity = opening + digest(list(map(probe, files)))
@@ -67,7 +67,7 @@ def find_data(location: str | Path) -> DataFiles:
     read = tuple(file for file in files if file not in left_out)
     if not read:
         raise RefusedError(
-            f"--data {path} holds no data file, only files such as {files[0].name}.",
+            f"{flag} {path} holds no data file, only files such as {files[0].name}.",
             "Download the data too, or name the file to read.",
         )
     return DataFiles(path.resolve().name, identity, path, read, tuple(sorted(left_out)))
@@ -144,7 +144,7 @@ def reading(file: Path) -> Iterator[None]:
         raise not_utf8(file) from None
     except Exception as error:  # each codec and parser has its own
         raise RefusedError(
-            f"--data {file} cannot be read: {first_line(error)}.", "Check the file and its format."
+            f"{file} cannot be read: {first_line(error)}.", "Check the file and its format."
         ) from error
 
 

@@ -126,10 +126,12 @@ def corpus_source(
     tokenizer: Tokenizer,
     manifests: Sequence[Manifest] = (),
     learns: bool = True,
+    judged: Tensor | None = None,
 ) -> TextSource:
     """Validation leaves out what the models of `manifests` learned, and train what is validated.
 
-    Unless the job learns, a corpus that none of them learned from is held out whole.
+    Unless the job learns, a corpus that none of them learned from is held out whole. `judged`
+    are tokens of another text that will be scored, so train leaves them out too.
     """
     corpora, separator = [Corpus(one, column, tokenizer) for one in data], tokenizer.separator[-1]
     records = [name for manifest in manifests for name in manifest.learned_records]
@@ -137,9 +139,8 @@ def corpus_source(
 
     @cache
     def held_out() -> overlap.Hashes:
-        return overlap.union(
-            [overlap.span_hashes(x.validation(HELD_OUT), separator) for x in corpora]
-        )
+        texts = [*(x.validation(HELD_OUT) for x in corpora), *([] if judged is None else [judged])]
+        return overlap.union([overlap.span_hashes(one, separator) for one in texts])
 
     def excluding(corpus: Corpus, read: Reader, known: Callable[[], overlap.Hashes]) -> Reader:
         start = partial(corpus.first, HELD_OUT * HELD_OUT_SHARE)

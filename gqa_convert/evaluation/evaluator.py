@@ -1,9 +1,12 @@
 """Measures models against one reference, a block at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
+from itertools import zip_longest
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -14,6 +17,7 @@ from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.suite import EvalSuite, build_suite
 from gqa_convert.evaluation.summary import quality_of
+from gqa_convert.evaluation.tasks import Outcomes
 from gqa_convert.plan import CheckPlan
 from gqa_convert.results import Quality
 from gqa_convert.runtime.activations import (
@@ -22,7 +26,13 @@ from gqa_convert.runtime.activations import (
     final_states,
     open_activation_store,
 )
+from gqa_convert.runtime.hardware import release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
+from gqa_convert.runtime.quantised_cache import quantise_cache
+
+
+class Measure(Protocol):
+    def __call__(self, model: Model, cache_dtype: str | None = None) -> Quality: ...
 
 
 class Evaluator:
@@ -41,17 +51,22 @@ class Evaluator:
         self._reference = [self._run(reference, allow_nonfinite=False)] if reference else []
 
     def _run(
-        self, checkpoint: Checkpoint, allow_nonfinite: bool
+        self, checkpoint: Checkpoint, allow_nonfinite: bool, cache_dtype: str | None = None
     ) -> tuple[LazyModel, ActivationCache]:
         name = "Running the model" if allow_nonfinite else "Running the reference"
         network = LazyModel(checkpoint, self._device, allow_nonfinite=allow_nonfinite)
+        name += f" with its cache in {cache_dtype}" if cache_dtype else ""
+        quantise_cache(network, cache_dtype)
         batches = [item.batch for item in self._suite.items]
         with progress.task(name, self._suite.tokens * len(network.blocks)) as advance:
             return network, final_states(network, batches, self._store, advance)
 
-    def measure(self, checkpoint: Checkpoint) -> Quality:
+    def measure(self, checkpoint: Checkpoint, cache_dtype: str | None = None) -> Quality:
         runs, items = (
-            [self._run(checkpoint, allow_nonfinite=True), *self._reference],
+            [
+                self._run(checkpoint, allow_nonfinite=True, cache_dtype=cache_dtype),
+                *self._reference,
+            ],
             self._suite.items,
         )
         with ExitStack() as stack:
@@ -68,25 +83,44 @@ class Evaluator:
 
 
 @contextmanager
-def evaluating(
-    check: CheckPlan, scratch: Path, long_scored: int = 0
-) -> Iterator[Callable[[Model], Quality]]:
+def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterator[Measure]:
     """`long_scored` caps the scored text of the long window, by default at the short windows'."""
     suite = build_suite(
         check.text, check.lengths, long_scored or check.lengths.held_out, check.seed
     )
     reference = check.reference.fetched().as_saved if check.reference else None
+    theirs = cache(lambda: _outcomes(check, check.reference, None) if check.reference else [])
     with open_activation_store(scratch, check.device) as store:
         evaluator = Evaluator(suite, reference, check.device, store)
 
-        def measure(model: Model) -> Quality:
-            quality, lengths = evaluator.measure(model.as_saved), check.lengths
+        def measure(model: Model, cache_dtype: str | None = None) -> Quality:
+            quality, lengths = evaluator.measure(model.as_saved, cache_dtype), check.lengths
             manifests = manifests_of(one.source for one in (model, check.reference) if one)
             share = check.text.learned_share(lengths.windows, lengths.seq_len, manifests)
             # Staying close to a stand-in says nothing about the original, but collapsing does.
             unknown = check.missing_original and quality.verdict != "collapsed"
+            pairs = zip_longest(_outcomes(check, model, cache_dtype), theirs())
             return replace(
-                quality, learned_share=share, verdict=None if unknown else quality.verdict
+                quality,
+                learned_share=share,
+                verdict=None if unknown else quality.verdict,
+                cache_dtype=cache_dtype,
+                tasks=[ours.score(other) for ours, other in pairs],
             )
 
         yield measure
+
+
+def _outcomes(check: CheckPlan, model: Model, cache_dtype: str | None) -> list[Outcomes]:
+    """Only one whole model is in memory at a time."""
+    if not check.tasks:
+        return []
+    from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
+
+    whole, found = HarnessModel(model.fetched(), check.device, cache_dtype), []
+    for task in check.tasks:
+        with harness_defaults():
+            found += task.run(whole)
+    del whole
+    release_memory()
+    return found

@@ -47,6 +47,11 @@ def apply_gates(
         results.append(
             Gate(name="min_retrieval", limit=limit, value=quality.retrieval, passed=passed)
         )
+    if (limit := limits.get("min_task_ratio")) is not None:
+        ratios = [one.ratio for one in quality.tasks if one.ratio is not None]
+        lowest = min(ratios) if ratios and len(ratios) == len(quality.tasks) else None
+        passed = sound and lowest is not None and lowest >= limit
+        results.append(Gate(name="min_task_ratio", limit=limit, value=lowest, passed=passed))
     return results
 
 
@@ -70,6 +75,8 @@ def _accepted(cause: Cause, limits: Mapping[str, float]) -> bool:
 def describe_failure(gate: Gate) -> str:
     causes = {name: f"the check for a collapse of {cause}" for cause, name in _COLLAPSE.items()}
     name = causes.get(gate.name) or flag(gate.name)
+    if gate.value is None and gate.name == "min_task_ratio":
+        return f"{name}, because the reference itself scores nothing on a task"
     if gate.value is None:
         return f"{name}, because the reference itself fails every retrieval probe"
     if math.isnan(gate.value):

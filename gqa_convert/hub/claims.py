@@ -31,6 +31,7 @@ def manifest_to_publish(source: Source) -> Manifest:
         steps=steps,
         inherited_data=[""] * len(manifest.inherited_data),
         quality=quality,
+        measurement=manifest.measurement and "",
     )
 
 

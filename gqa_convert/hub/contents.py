@@ -6,7 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from gqa_convert.architectures.engines import engine_limits
 from gqa_convert.architectures.families import GROUPED_BIGCODE
+from gqa_convert.architectures.model import open_model
 from gqa_convert.architectures.multimodal import auto_class
 from gqa_convert.architectures.spec import CUSTOM_MODULE
 from gqa_convert.checkpoint.companions import (
@@ -56,7 +58,9 @@ def files_to_push(source: Source, manifest: Manifest, repo: str) -> dict[str, Pa
     loader = auto_class(source.config)
     licence, legal = _source_terms(manifest)
     # Before the card is written, since Markdown's escapes would disguise a secret.
-    card = model_card(redacted(replace(manifest, licence=licence)), repo, loader, custom)
+    spec, original = open_model(source).spec, manifest.original
+    limits = engine_limits(spec, spec.with_shape(original.kv_heads, original.head_dim))
+    card = model_card(redacted(replace(manifest, licence=licence)), repo, loader, custom, limits)
     texts: dict[str, Path | bytes] = {
         **legal,
         **{name: folder / name for name in names if (folder / name).is_file()},

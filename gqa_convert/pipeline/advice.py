@@ -1,41 +1,99 @@
-"""What to tell the user about a finished model, and the command that would improve it."""
+"""What to tell the user about a result, and the one command to run next."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from gqa_convert.architectures.model import Model
+from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.manifest import Manifest
-from gqa_convert.options import Convert, Uptrain
+from gqa_convert.options import Convert, Inspect, Location, Measuring
+from gqa_convert.plan import CheckPlan
+from gqa_convert.planning import durations
+from gqa_convert.planning.origins import location_of
+from gqa_convert.results import NextCommand, Quality
 from gqa_convert.validation import flag
 
 _FIRST_UPTRAINING = 2 * 10**6
+_SMALL_MODEL = 500 * 10**6
 
 
-def advice(options: Convert | Uptrain, manifest: Manifest, folder: Path, passed: bool) -> list[str]:
+def output_notes(manifest: Manifest, options: Measuring, passed: bool) -> list[str]:
     if not manifest.merged and not manifest.learned:
         return ["No heads were merged, so this is the source's function in a new folder."]
-    notes = ["LoRA adapters made for the source no longer apply."]
-    quality, trained = manifest.quality, manifest.steps[-1].training
-    out = str(options.out)
-    tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0)
-    words = [
-        "gqa-convert",
-        "uptrain",
-        out if passed else str(folder),
-        f"{out.rstrip('/')}-uptrained",
-    ]
-    words += [word for one in options.data for word in ("--data", str(one))]
-    for name in ("text_column", "context"):
-        if (value := getattr(options, name)) is not None:
-            words += [flag(name), str(value)]
-    uptrain = shlex.join([*words, "--tokens", f"{tokens // 10**6}M"])
+    notes, quality = [], manifest.quality
     if manifest.only_pooled and (quality is None or quality.verdict != "close"):
         state = "It was not measured, and will" if quality is None else "It will"
         notes.append(
             f"This is only a starting point for uptraining. {state} most likely talk nonsense. "
-            f"Convert with --method fit instead, or run: {uptrain}"
+            "For a model that works without, convert with --method fit."
         )
-    elif quality is not None and quality.verdict in ("degraded", "collapsed"):
-        notes.append(f"To improve it, run: {uptrain}")
     if not passed and isinstance(options, Convert):
-        notes.append("Or repeat the job with more --uptrain-tokens, which reuses the merged heads.")
+        notes.append("The same job with more --uptrain-tokens reuses the merged heads.")
     return notes
+
+
+def converting(options: Inspect, model: Model, target: ModelSpec) -> NextCommand:
+    wide = target.head_dim != model.spec.head_dim
+    out = f"{Path(model.source.name).name}-kv{target.kv_heads}" + f"x{target.head_dim}" * wide
+    words = ["convert", options.model, out, "--kv-heads", target.kv_heads]
+    words += ["--head-dim", target.head_dim] * wide + _repeated(options, "revision")
+    small = model.parameters < _SMALL_MODEL
+    passes = durations.SMALL_CONVERT_PASSES if small else durations.CONVERT_PASSES
+    return _command("convert it", words, model, passes, None)
+
+
+def quantising(options: Inspect, model: Model, cache_dtype: str) -> NextCommand:
+    words = ["eval", options.model, "--cache-dtype", cache_dtype, *_repeated(options, "revision")]
+    return _command("measure what that cache costs", words, model, durations.EVAL_PASSES, None)
+
+
+def after_measuring(
+    options: Measuring,
+    model: Model,
+    manifest: Manifest,
+    quality: Quality | None,
+    check: CheckPlan | None,
+    places: tuple[Location, Location],
+    passed: bool,
+) -> NextCommand | None:
+    """`places` are where the model lies and the name from which its successor's is made."""
+    folder, stem = places
+    if not manifest.merged or (quality and quality.verdict is None):
+        return None
+    if passed and quality and quality.verdict == "close" and check and check.reference:
+        timing = ["bench", folder, "--reference", location_of(check.reference.source)]
+        return _command("compare their speed", timing, model, durations.BENCH_PASSES, check)
+    trained = manifest.steps[-1].training
+    tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0) // 10**6
+    words: list[object] = ["uptrain", folder, f"{str(stem).rstrip('/')}-uptrained", "--tokens", f"{tokens}M"]
+    # The text of `eval` is there to judge on, and must not be learned.
+    learns = hasattr(options, "out") and bool(options.data)
+    words += _repeated(options, "data") if learns else []
+    words += [] if learns else [x for one in options.data for x in ("--eval-data", one)]
+    words += _repeated(options, "eval_data", "text_column", "context", "task", "task_limit")
+    words += _repeated(options, *options.gates)
+    each = durations.TRAINING_PASSES_PER_TOKEN + durations.SAMPLING_PASSES_PER_TOKEN * (not learns)
+    return _command("recover quality", words, model, each * tokens * 10**6, check)
+
+
+def _repeated(options: object, *names: str) -> list[object]:
+    """These options as flags, where they were given."""
+    words: list[object] = []
+    for name in names:
+        value = getattr(options, name, None)
+        for one in value if isinstance(value, tuple) else [value] * (value is not None):
+            words += [flag(name), one]
+    return words
+
+
+def _command(
+    purpose: str, words: Sequence[object], model: Model, passes: int, check: CheckPlan | None
+) -> NextCommand:
+    machine = durations.timed_device(model, check.device) if check else durations.assumed_cpu()
+    return NextCommand(
+        purpose=purpose,
+        command=shlex.join(["gqa-convert", *map(str, words)]),
+        seconds=machine.seconds(model, passes),
+        machine=machine.name,
+    )

@@ -1,6 +1,7 @@
 """Reads a YAML recipe as the options of `convert`."""
 
 import difflib
+import re
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -16,6 +17,7 @@ from gqa_convert.validation import validated
 
 MAX_RECIPE_BYTES = 2**16
 _FIX = "Correct the recipe."
+_TASK_NAME = re.compile(r"(?!.*\.json)[^/]*")
 _TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
 
 S = TypeVar("S", bound=Convert | Uptrain)
@@ -25,15 +27,18 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
     """`flags` come from the command line, so their paths are not relative to the recipe."""
     values = _read_yaml(path)
 
-    def local(value: Any, on_hub: bool = False) -> Any:
+    def local(value: Any, named: bool = False, only_file: bool = False) -> Any:
         if not isinstance(value, str) or not value:
             return value
         beside = path.parent / Path(value).expanduser()
-        return value if on_hub and not beside.exists() else beside
+        found = beside.is_file() if only_file else beside.exists()
+        return value if named and not found else beside
 
-    if isinstance(data := values.get("data"), str | list):
-        listed = [data] if isinstance(data, str) else data
-        values["data"] = [local(one, is_hub_data(one)) for one in listed]
+    for key in values.keys() & {"data", "eval_data", "task"}:
+        if isinstance(given := values[key], str | list):
+            is_name = _TASK_NAME.fullmatch if key == "task" else is_hub_data
+            listed = [given] if isinstance(given, str) else given
+            values[key] = [local(one, bool(is_name(one)), key == "task") for one in listed]
     for key in values.keys() & {"model", "out", "report"}:
         values[key] = local(
             values[key], key == "model" and bool(HUB_ID.fullmatch(str(values[key])))

@@ -14,7 +14,7 @@ from gqa_convert.pipeline.recipes import options_from, read_recipe
 from gqa_convert.pipeline.reporting import check_report, reporting
 from gqa_convert.pipeline.runner import make_model
 from gqa_convert.planning.fingerprint import NOT_RECORDED
-from gqa_convert.planning.origins import is_same_data, locate_data, locate_model
+from gqa_convert.planning.origins import is_same_data, locate_data, locate_model, location_of
 from gqa_convert.planning.planner import Role
 from gqa_convert.results import Output
 
@@ -60,7 +60,7 @@ def _steps(manifest: Manifest, path: Path, flags: dict[str, Any]) -> list[Conver
         elif "model" not in flags:
             origin = manifest.source
             source = _found(locate_model(origin), origin, "--model")
-            values |= {"model": source.store.repo or source.store.folder, "revision": origin.commit}
+            values |= {"model": location_of(source), "revision": origin.commit}
         if number < len(manifest.steps):
             values["out"] = f"{flags['out']}.step{number}"
         if step.command == "uptrain":

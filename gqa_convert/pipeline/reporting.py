@@ -1,6 +1,7 @@
 """`--report FILE.md`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,22 +13,31 @@ from gqa_convert.validation import Options
 
 S = TypeVar("S", bound=Options)
 R = TypeVar("R", bound=Result)
+T = TypeVar("T", bound=Result)
 
 
-def reporting(work: Callable[[S], R], options: S) -> R:
-    """Do the work and write any report that was asked for, after a failed gate too."""
+def reporting(work: Callable[[S], R], options: S, suggests: bool = True) -> R:
+    """Do the work and write any report that was asked for, after a failed gate too.
+
+    Without `suggests` there is no next command, as it would name inputs that are not files.
+    """
     asked = getattr(options, "report", None)
-    if asked is None:
-        return work(options)
-    path = check_report(asked, options)
+    path = None if asked is None else check_report(asked, options)
+
+    def finished(result: T, *closing: str) -> T:
+        if not suggests and result.next_command:
+            result = replace(result, next_command=None)
+        if path:
+            _write(path, result, *closing)
+        return result
+
     try:
         result = work(options)
     except GqaError as error:
         if error.result is not None:
-            _write(path, error.result, error.cause)
+            error.result = finished(error.result, error.cause)
         raise
-    _write(path, result)
-    return result
+    return finished(result)
 
 
 def check_report(asked: Location, options: Options) -> Path:
@@ -35,7 +45,8 @@ def check_report(asked: Location, options: Options) -> Path:
     if path.suffix.lower() != ".md" or path.is_dir():
         raise RefusedError(f"--report {path} is not a Markdown file.", "End its name with .md.")
     named = [getattr(options, key, None) for key in ("model", "out", "reference", "teacher")]
-    for place in filter(None, [*named, *getattr(options, "data", ())]):
+    named += [one for key in ("data", "eval_data", "task") for one in getattr(options, key, ())]
+    for place in filter(None, named):
         if path.is_relative_to(Path(place).expanduser().resolve()):
             raise RefusedError(f"--report {path} would change {place}.", "Write it elsewhere.")
     require_creatable(path)
@@ -47,5 +58,5 @@ def _write(path: Path, result: Result, *closing: str) -> None:
     from gqa_convert.report.describe import describe
 
     with atomically(path) as scratch:
-        text = "## gqa-convert\n\n" + markdown([*describe(result), *closing])
+        text = "## gqa-convert\n\n" + markdown(describe(result, *closing))
         scratch.write_text(text, encoding="utf-8")

@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from gqa_convert import progress
-from gqa_convert.architectures.engines import engine_notes
+from gqa_convert.architectures.engines import engine_limits, engine_notes
 from gqa_convert.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from gqa_convert.checkpoint.work import MODEL, locked_work
 from gqa_convert.errors import GqaError
 from gqa_convert.evaluation.gates import apply_gates, enforce
 from gqa_convert.options import Convert, Uptrain
-from gqa_convert.pipeline.advice import advice
-from gqa_convert.pipeline.steps import measured, resume, run_stages
-from gqa_convert.plan import Plan, PushPlan
-from gqa_convert.planning.planner import Role, plan_convert, plan_uptrain
+from gqa_convert.pipeline import advice
+from gqa_convert.pipeline.measurement import ClosingCheck
+from gqa_convert.pipeline.steps import resume, run_stages
+from gqa_convert.plan import FitPlan, Plan, PushPlan
+from gqa_convert.planning.planner import Role, first_rows, plan_convert, plan_uptrain
 from gqa_convert.planning.resources import added_parameters, require_space
 from gqa_convert.results import Output
 
@@ -29,7 +30,11 @@ def make_model(
         plan = plan_uptrain(options, role)
     result = _preflight(plan, options)
     if options.dry_run:
-        return result
+        return replace(result, notes=[*result.notes, *first_rows(plan, options)])
+    if isinstance(plan.merge, FitPlan) and not plan.finished:
+        # There is still time to choose another shape.
+        for limit in engine_limits(plan.targets[0], plan.model.spec):
+            progress.note(limit)
 
     with locked_work(plan.destination, options.restart) as work:
         resume(plan, work)
@@ -37,16 +42,21 @@ def make_model(
         if plan.finished:
             progress.note(f"{folder} is already finished.")
         manifest = read_manifest(folder / MANIFEST) if folder.exists() else run_stages(plan, work)
-        [manifest] = measured(plan, {folder: manifest}, work)
+        with ClosingCheck(plan.check, {folder: manifest}, work) as check:
+            manifest = check.manifest(folder)
         gates = apply_gates(plan.gates, manifest.quality, plan.rejects_collapse)
         passed = all(gate.passed for gate in gates)
+        places = (options.out if passed else folder, options.out)
         result = replace(
             result,
             quality=manifest.quality,
             training=manifest.steps[-1].training,
             gates=gates,
             seconds=time.monotonic() - start,
-            notes=result.notes + advice(options, manifest, folder, passed),
+            notes=result.notes + advice.output_notes(manifest, options, passed),
+            next_command=advice.after_measuring(
+                options, plan.model, manifest, manifest.quality, plan.check, places, passed
+            ),
             publication=None,
         )
         enforce(

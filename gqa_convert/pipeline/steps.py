@@ -1,23 +1,22 @@
 """Runs a plan's stages in the work folder, and writes and measures what they make."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model, model_at
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.cache import remember_path
 from gqa_convert.checkpoint.manifest import (
-    Ancestor,
     Manifest,
     begin_manifest,
     manifest_of,
     origin_of,
 )
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, TRAINING, WorkFolder
-from gqa_convert.plan import CheckPlan, DistillPlan, FitPlan, Plan, PoolPlan
+from gqa_convert.plan import DistillPlan, FitPlan, Plan, PoolPlan
+from gqa_convert.planning.fingerprint import TEXT_RECORDS
 from gqa_convert.stages.pool import MergedHeads, pool_heads
 
 
@@ -33,7 +32,22 @@ def resume(plan: Plan, work: WorkFolder) -> None:
             work.path(MODEL).rename(work.path(CONVERTED))
         work.discard(TRAINING)
         work.discard(MODEL)
-    work.record_job(plan.fingerprint.record, plan.summary)
+    records = {TEXT_RECORDS: _text_records(plan, work)}
+    work.record_job(plan.fingerprint.record | records, plan.summary)
+
+
+def _text_records(plan: Plan, work: WorkFolder) -> dict[str, list[str]]:
+    """What the fit learns in each run so far. Other --eval-data leaves out other text."""
+    fit, check, saved = plan.merge, plan.check, work.job()
+    if not (isinstance(fit, FitPlan) and check):
+        return {}
+    # An empty name stands for text that an earlier release did not record.
+    unknown = {"earlier": [""]} if check.eval_text and not fit.check.text.sampled else {}
+    records: dict[str, list[str]] = saved.get(TEXT_RECORDS, unknown) if saved else {}
+    key, text = str(check.eval_text and check.measurement), fit.check.text
+    if key not in records and not text.sampled and not work.path(MODEL).exists():
+        records[key] = text.record_learned(text.train_tokens(fit.mixture.text_tokens))
+    return records
 
 
 def run_stages(plan: Plan, work: WorkFolder) -> Manifest:
@@ -62,11 +76,8 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
     if not model.source.store.repo:
         remember_path(model.source.identity, model.source.store.folder)
     tokens = plan.calibration_tokens(merged.target)
-    records = []
-    if isinstance(fit := plan.merge, FitPlan) and tokens:
-        records = fit.check.text.record_learned(
-            fit.check.text.train_tokens(fit.mixture.text_tokens)
-        )
+    runs = (work.job() or {}).get(TEXT_RECORDS, {}).values() if tokens else []
+    records = [name for names in runs for name in names]
     step = plan.fingerprint.step(tokens_learned=tokens, plan=plan.summary, text_records=records)
     manifest = replace(_new_manifest(model, merged.target), steps=[step], head_groups=merged.groups)
     with work.staging(name) as folder:
@@ -94,7 +105,9 @@ def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder)
     with work.staging(MODEL) as folder:
         student.save(checkpoint, folder, plan.max_shard_size)
         shutil.copyfile(work.path(TRAINING) / LOG, folder / LOG)
-        unmeasured = replace(manifest, quality=None, weights_hash=None, reference=None)
+        unmeasured = replace(
+            manifest, quality=None, weights_hash=None, reference=None, measurement=None
+        )
         return replace(unmeasured, steps=[*earlier, step]).complete(folder)
 
 
@@ -107,43 +120,3 @@ def _new_manifest(model: Model, target: ModelSpec) -> Manifest:
         head_dim=target.head_dim,
         cache_bytes_per_token=target.cache_bytes_per_token(model.checkpoint.itemsize),
     )
-
-
-def measured(plan: Plan, outputs: Mapping[Path, Manifest], work: WorkFolder) -> list[Manifest]:
-    """The manifests, with figures only of the weights that are in their folders now.
-
-    The reference runs once, and only if some output has to be measured.
-    """
-    manifests, check = dict(outputs), plan.check
-    for folder, manifest in outputs.items():
-        if manifest.quality and manifest.weights_hash != model_at(folder).source.weights_hash:
-            manifests[folder] = replace(manifest, quality=None)
-            progress.note(f"The figures stored in {folder} cannot be shown to be of its weights.")
-    lacking = [folder for folder, manifest in manifests.items() if manifest.quality is None]
-    if lacking and check:
-        from gqa_convert.evaluation.evaluator import evaluating
-
-        with evaluating(check, work.scratch) as measure:
-            for folder in lacking:
-                model, manifest = model_at(folder), _with_reference(outputs[folder], check)
-                weights_hash = model.source.weights_hash
-                manifests[folder] = replace(
-                    manifest, quality=measure(model), weights_hash=weights_hash
-                )
-                manifests[folder].write(folder)
-    return list(manifests.values())
-
-
-def _with_reference(manifest: Manifest, check: CheckPlan) -> Manifest:
-    if check.reference is None:
-        return manifest
-    origin, spec = origin_of(check.reference.source), check.reference.spec
-    # The line of descent may go further back than an earlier manifest recorded.
-    further = origin.identity != manifest.original.origin.identity and not check.missing_original
-    if manifest.merged and further:
-        cache = spec.cache_bytes_per_token(check.reference.checkpoint.itemsize)
-        shape = {"kv_heads": spec.kv_heads, "head_dim": spec.head_dim}
-        manifest = replace(
-            manifest, ancestor=Ancestor(origin=origin, cache_bytes_per_token=cache, **shape)
-        )
-    return replace(manifest, reference=origin)

@@ -23,9 +23,11 @@ NOT_RECORDED = {
     *(item.name for kind in (Gates, Publishing) for item in fields(kind)),
     *("model", "revision", "teacher", "data", "out", "report", "push", "device", "tracker"),
     *("overwrite", "restart", "dry_run"),
+    *("eval_data", "windows", "task", "task_limit", "cache_dtype"),
 }
 _UPTRAINING = {"uptrain_tokens", *(item.name for item in fields(Training))}
 _SOURCE, _TEXT = "its source", "its text"
+TEXT_RECORDS = "text_records"  # kept beside a job's record, and no part of it
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Fingerprint:
         """Refuses another job's work. True if only its uptraining differs, and may be redone."""
         if (saved := work.job()) is None:
             return False
+        saved.pop(TEXT_RECORDS, None)
         ours = self.record
         earlier = self.defaults | {_TEXT: ours[_TEXT]} | saved
         if earlier.get(_SOURCE) == [source.stamp for source in self.sources]:

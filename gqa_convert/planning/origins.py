@@ -23,6 +23,11 @@ def locate_model(origin: Origin) -> Source | None:
     return None
 
 
+def location_of(source: Source) -> str | Path:
+    """What to give a command to name it."""
+    return source.store.repo or source.store.folder
+
+
 def locate_original(source: Source, at_hand: Sequence[Source]) -> Source | Origin:
     """The model that `source` descends from, before any heads were merged, or else its name."""
     seen = set()

@@ -25,7 +25,7 @@ from gqa_convert.data.files import DataFiles, find_data
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Convert, Effort, Job, Sweep, Uptrain
 from gqa_convert.plan import CheckPlan, DistillPlan, Plan, PoolPlan, PushPlan
-from gqa_convert.planning import budgets, resources, shapes
+from gqa_convert.planning import budgets, judging, resources, shapes
 from gqa_convert.planning.fingerprint import Fingerprint
 from gqa_convert.planning.origins import locate_model, locate_original
 from gqa_convert.results import Needs
@@ -56,10 +56,11 @@ def plan_convert(
     model = model.in_class_of(target)
     plan = _claimed(_empty_plan("convert", options, [model], [target], data), options, role)
     learns = (options.method == "fit" and target != model.spec) or options.uptrain_tokens > 0
-    measures = learns or options.method == "fit" or bool(options.gates)
-    plan = _with_merge(plan, options, measures, max(tokens, 0))
-    if plan.check and options.uptrain_tokens:
-        plan = _with_distill(plan, options, options.uptrain_tokens, model, plan.check)
+    judged = (options.gates, options.eval_data, options.windows, options.task)
+    measures = learns or options.method == "fit" or any(judged)
+    plan, check = _with_merge(plan, options, measures, max(tokens, 0))
+    if check and options.uptrain_tokens:
+        plan = _with_distill(plan, options, options.uptrain_tokens, model, check)
     return replace(plan, rejects_collapse=learns and role != "step", notes=[*notes, *plan.notes])
 
 
@@ -95,7 +96,7 @@ def plan_sweep(options: Sweep) -> Plan:
         # A kill during the last clean-up left both.
         plan = replace(plan, destination=replace(plan.destination, overwrite=True))
     _require_free(plan, options)
-    return _with_merge(plan, options, measures=True)
+    return _with_merge(plan, options, measures=True)[0]
 
 
 def as_convert(sweep: Plan, target: ModelSpec) -> Plan:
@@ -117,9 +118,9 @@ def _empty_plan(
 ) -> Plan:
     sources = [one.source for one in models]
     destination = Destination(Path(options.out).expanduser().resolve(), options.overwrite)
-    destination.check_apart_from(
-        [one.store.folder for one in sources], [file for one in data for file in one.files]
-    )
+    texts = [file for one in (*data, *judging.find_eval_data(options)) for file in one.files]
+    tasks = [path for one in options.task if (path := Path(one).expanduser()).is_file()]
+    destination.check_apart_from([one.store.folder for one in sources], [*texts, *tasks])
     download = sum(one.download_bytes for one in sources)
     return Plan(
         model=models[0],
@@ -177,9 +178,10 @@ def _needing(plan: Plan, disk: int, memory: int, **stages: Any) -> Plan:
 def _with_check(
     plan: Plan, options: Job, effort: Effort, reference: Model | None
 ) -> tuple[Plan, CheckPlan]:
-    """Picks the device, the text and what to judge against. Nothing is read or sampled yet.
+    """Picks the device, the text and what to judge against. Nothing is sampled yet.
 
     A model that was converted before is judged against its original, in place of `reference`.
+    The check that is returned is the stages' own, which the options for judging do not change.
     """
     from gqa_convert.data.text_source import corpus_source, sampled_source
     from gqa_convert.data.tokenizer import Tokenizer
@@ -210,28 +212,57 @@ def _with_check(
     for other in (model, reference):
         if other and other.source is not reader.source:
             Tokenizer(other.source).require_same_as(tokenizer)
+    own = Tokenizer(model.source) if options.eval_data and reader is not model else tokenizer
+    eval_text, scored = (
+        judging.eval_text(options, own, sources),
+        judging.judged_lengths(lengths, options),
+    )
+    apart = eval_text([]) if eval_text else None
+    judged = judging.scored_tokens(apart, scored) if apart else None
     if data:
-        text = corpus_source(data, options.text_column, tokenizer, manifests_of(sources))
+        manifests = manifests_of(sources)
+        text = corpus_source(data, options.text_column, tokenizer, manifests, judged=judged)
     else:
         text = sampled_source(reader, tokenizer, options.seed, device)
     check = CheckPlan(reference, text, lengths, options.seed, device, missing)
-    return replace(plan, check=check, unjudged=missing is not None), check
+    if options.windows and not apart:
+        text.require(scored.held_out, 0, scored.seq_len)
+    closing = replace(check, text=apart or text, lengths=scored, eval_text=eval_text)
+    closing, memory = judging.with_tasks(closing, options, model)
+    closing = replace(closing, measurement=judging.measurement_of(closing, options))
+    return _needing(plan, 0, memory, check=closing, unjudged=missing is not None), check
 
 
-def _with_merge(plan: Plan, options: Convert | Sweep, measures: bool, tokens: int = 0) -> Plan:
-    model, fit = plan.model, None
+def first_rows(plan: Plan, options: Job) -> list[str]:
+    """How each text is read, for a dry run. It is the user's text, so it is never stored."""
+    if plan.check is None:
+        return []
+    from gqa_convert.data.corpus import first_document
+
+    named = {"--data": plan.fingerprint.data, "--eval-data": judging.find_eval_data(options)}
+    return [
+        f"{name} starts with {first_document(one, options.text_column, plan.check.text.tokenizer)}"
+        for name, corpora in named.items()
+        for one in corpora
+    ]
+
+
+def _with_merge(
+    plan: Plan, options: Convert | Sweep, measures: bool, tokens: int = 0
+) -> tuple[Plan, CheckPlan | None]:
+    model, fit, check = plan.model, None, None
     budgets.eval_lengths(model.spec, options.context, None, 1)
     fits = options.method == "fit" and any(one != model.spec for one in plan.targets)
     if measures:
-        plan = _with_check(plan, options, options.effort, model)[0]
-    if (check := plan.check) and fits:
+        plan, check = _with_check(plan, options, options.effort, model)
+    if check and fits:
         fit = budgets.plan_fit(model, options.effort, options.calibration_tokens or tokens, check)
         if check.device.type == "cuda" and options.effort != "thorough":
             progress.note(
                 "On a GPU, --effort thorough takes little longer and gives a better model."
             )
-    needs = resources.merge_needs(model, plan.targets, fit, check)
-    return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed))
+    needs = resources.merge_needs(model, plan.targets, fit, check if fit else plan.check)
+    return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed)), check
 
 
 def _with_distill(

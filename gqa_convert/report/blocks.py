@@ -19,6 +19,10 @@ class Table:
         return cls(list(rows[-1]), [[row.get(key, "") for key in rows[-1]] for row in rows], labels)
 
 
+class Command(str):
+    """A line to paste into a shell."""
+
+
 Block = str | Table
 
 
@@ -40,6 +44,8 @@ def markdown(blocks: Iterable[Block]) -> str:
         return f"| {' | '.join(cells)} |"
 
     def one(block: Block) -> str:
+        if isinstance(block, Command):
+            return "\n".join(f"    {line}" for line in printable(block).split("\n"))
         if isinstance(block, str):
             return escaped(block)
         rule = ["---" if i < block.labels else "--:" for i in range(len(block.header))]
@@ -71,6 +77,13 @@ def scaled(size: float) -> str:
 
 def count(number: float) -> str:
     return _prefixed(number, ("", "k", "M", "B", "T"))
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    name = next((name for name, size in units.items() if seconds >= 2 * size), "seconds")
+    return f"{float(f'{seconds / units.get(name, 1):.1g}'):,.0f} {name}"
 
 
 def _prefixed(number: float, units: Sequence[str]) -> str:

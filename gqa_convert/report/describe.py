@@ -3,61 +3,42 @@
 from functools import singledispatch
 
 from gqa_convert import results
-from gqa_convert.report.blocks import Block, Table, count, figure, percent, scaled
-from gqa_convert.report.quality import details, gate_table, quality_table, verdict_line
+from gqa_convert.report.blocks import Block, Command, Table, duration, figure, scaled
+from gqa_convert.report.inspection import inspection_blocks
+from gqa_convert.report.quality import details, gate_table, quality_table, task_table, verdict_line
+from gqa_convert.report.sweep import sweep_blocks
+
+
+def describe(result: object, *closing: str) -> list[Block]:
+    """The one next step comes last of all."""
+    return [*findings(result), *closing, *next_step(result)]
+
+
+def next_step(result: object) -> list[Block]:
+    if not isinstance(result, results.Result) or not (step := result.next_command):
+        return []
+    time = f"roughly {duration(step.seconds)} on {step.machine}"
+    return [f"Next, {step.purpose} ({time}):", Command(step.command)]
 
 
 @singledispatch
-def describe(result: results.Result) -> list[Block]:
+def findings(result: object) -> list[Block]:
     raise TypeError(f"No report for {type(result).__name__}.")
 
 
-@describe.register
-def _inspection(result: results.Inspection) -> list[Block]:
-    weights = result.dtype
-    if result.parameters and result.weight_bytes:
-        weights = (
-            f"{count(result.parameters)} parameters in {weights} ({scaled(result.weight_bytes)})"
-        )
-    table = Table.of(
-        {
-            "KV heads": f"{one.kv_heads}{' start' * one.recommended}{' *' * one.needs_custom_code}",
-            "Per token": scaled(one.cache_bytes_per_token),
-            "Per layer": scaled(one.cache_bytes_per_layer),
-            "Cache": scaled(one.cache_bytes),
-            "At 8 bits": scaled(one.cache_bytes_8bit),
-            "Parameters saved": count(one.parameters_saved),
-            "Tensor parallel": ",".join(map(str, one.tensor_parallel)),
-        }
-        for one in result.choices
-    )
-    return [
-        f"{result.model}: {result.model_type}, {weights}. {result.layers} layers, "
-        f"each with {result.heads} query and {result.kv_heads} KV heads of {result.head_dim}.",
-        f"Cache in {result.cache_dtype} at {result.context:,} tokens, batch {result.batch}:",
-        table,
-        *["* Needs --custom-code."] * any(one.needs_custom_code for one in result.choices),
-        *_wide_choices(result.wide_choices),
-        *result.notes,
-    ]
+findings.register(results.Inspection, inspection_blocks)
 
 
-def _wide_choices(choices: list[results.WideChoice]) -> list[Block]:
-    rows = [
-        {
-            "Heads x width": f"{one.kv_heads} x {one.head_dim}",
-            "Drawback": one.drawback or "",
-            "Cache": scaled(one.cache_bytes),
-            "Added weights": scaled(one.weight_bytes_added),
-            "Break-even tokens": f"{one.break_even_tokens:,}",
-        }
-        for one in choices
-    ]
-    title = (
-        "Fewer, wider heads lose less quality at the same cache, but have more weights. They save "
-        "memory where batch times context is above the break-even point:"
-    )
-    return [title, Table.of(rows, 2)] if rows else []
+@findings.register
+def _quality(result: results.Quality) -> list[Block]:
+    return [quality_table(result), *task_table(result), verdict_line(result)]
+
+
+@findings.register
+def _conversation(result: results.Conversation) -> list[Block]:
+    header = ["Prompt", result.model, *filter(None, [result.reference])]
+    rows = [[x.prompt, x.reply, x.reference_reply or ""][: len(header)] for x in result.turns]
+    return [Table(header, rows, len(header))]
 
 
 def _needs(needs: results.Needs) -> str:
@@ -67,7 +48,7 @@ def _needs(needs: results.Needs) -> str:
     )
 
 
-@describe.register
+@findings.register
 def _output(result: results.Output) -> list[Block]:
     how = f" by {result.method}" if result.method else ", uptrained"
     how += f" on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""
@@ -99,16 +80,16 @@ def _output(result: results.Output) -> list[Block]:
         blocks.append(
             line + (f" Stopped early: {trained.stopped_early}." if trained.stopped_early else "")
         )
-    if result.quality:
-        blocks += [quality_table(result.quality), verdict_line(result.quality)]
-    pushed = describe(result.publication) if result.publication else []
-    return [*blocks, *gate_table(result.gates), *pushed, *result.notes]
+    pushed = findings(result.publication) if result.publication else []
+    quality = findings(result.quality) if result.quality else []
+    return [*blocks, *pushed, *result.notes, *quality, *gate_table(result.gates)]
 
 
-@describe.register
+@findings.register
 def _evaluation(result: results.Evaluation) -> list[Block]:
     blocks: list[Block] = [
         result.model + (f" against {result.reference}" if result.reference else ""),
+        *result.notes,
         quality_table(result),
         *details(result),
     ]
@@ -118,10 +99,10 @@ def _evaluation(result: results.Evaluation) -> list[Block]:
             for one in result.samples
         ]
         blocks.append(Table(["Prompt", "Model", "Reference"], rows, 3))
-    return [*blocks, verdict_line(result), *gate_table(result.gates)]
+    return [*blocks, *task_table(result), verdict_line(result), *gate_table(result.gates)]
 
 
-@describe.register
+@findings.register
 def _verification(result: results.Verification) -> list[Block]:
     rows = [[one.name, "ok" if one.passed else "FAILED", one.detail] for one in result.checks]
     blocks: list[Block] = [result.model, Table(["Check", "", ""], rows, 3)]
@@ -140,7 +121,7 @@ def _verification(result: results.Verification) -> list[Block]:
     return blocks
 
 
-@describe.register
+@findings.register
 def _benchmark(result: results.Benchmark) -> list[Block]:
     rows = [
         {
@@ -171,50 +152,19 @@ def _benchmark(result: results.Benchmark) -> list[Block]:
     ]
 
 
-@describe.register
+@findings.register
 def _sweep(result: results.SweepResult) -> list[Block]:
+    wide = ", ".join(f"{count} x {width}" for count, width in result.wide_shapes)
+    wide = wide and f", and to {wide},"
     title = (
         f"{result.model}: {result.source_kv_heads} KV heads to "
-        f"{', '.join(map(str, result.kv_heads))} by {result.method}."
+        f"{', '.join(map(str, result.kv_heads))}{wide} by {result.method}."
     )
-    if result.dry_run:
-        return [title, _needs(result.needs)]
-    source = {
-        "KV heads": str(result.source_kv_heads),
-        "Verdict": "source",
-        "Cache per token": scaled(result.source_cache_bytes_per_token),
-        "Decode tok/s": figure(result.source_decode_tokens_per_second),
-    }
-    rows = [
-        {
-            "KV heads": str(point.kv_heads),
-            "Verdict": str(point.quality.verdict)
-            + ", fails" * any(not x.passed for x in point.gates),
-            "Cache per token": scaled(point.cache_bytes_per_token),
-            "Decode tok/s": figure(point.decode_tokens_per_second),
-            "Perplexity ratio": figure(point.quality.perplexity_ratio),
-            "KL": figure(point.quality.kl),
-            "Retrieval": percent(point.quality.retrieval),
-        }
-        for point in result.points
-    ]
-    quality = result.points[0].quality
-    kept = result.recommended is not None
-    return [
-        title,
-        Table.of([source, *rows], 2),
-        (
-            f"Measured on {quality.text}, up to {quality.context:,} tokens, in "
-            f"{result.seconds:,.0f} s."
-        ),
-        f"Recommended: {result.recommended} KV heads. {result.reason}"
-        if kept
-        else "None is recommended.",
-        *[f"That model is in {result.out}/model, beside the tables and the plot."] * kept,
-    ]
+    rest = [_needs(result.needs), *result.notes] if result.dry_run else sweep_blocks(result)
+    return [title, *rest]
 
 
-@describe.register
+@findings.register
 def _publication(result: results.Publication) -> list[Block]:
     repo = f"the {'private' if result.private else 'public'} repo {result.repo}"
     line = f"Would push to {repo}." if result.dry_run else f"Pushed to {repo}: {result.url}"
@@ -222,7 +172,7 @@ def _publication(result: results.Publication) -> list[Block]:
     return [line, *(f"{label}: {', '.join(names)}" for label, names in lists.items() if names)]
 
 
-@describe.register
+@findings.register
 def _families(result: results.Families) -> list[Block]:
     rows = [list(vars(one).values()) for one in result.families]
     return [

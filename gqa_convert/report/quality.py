@@ -47,6 +47,23 @@ def quality_table(quality: Quality) -> Table:
     return Table(["", "Model", "Reference"][:width], [row[:width] for row in rows if row[1]])
 
 
+def task_table(quality: Quality) -> list[Table]:
+    rows = [
+        [
+            one.name + (f" ({one.metric})" if one.metric != "acc" else ""),
+            f"{one.count:,}",
+            percent(one.accuracy, one.accuracy_se if one.reference_accuracy is None else None),
+            percent(one.reference_accuracy),
+            percent(one.accuracy - (one.reference_accuracy or 0), one.paired_se),
+            percent(one.ratio),
+        ]
+        for one in quality.tasks
+    ]
+    header = ["Task", "Examples", "Model", "Reference", "Paired difference", "Share kept"]
+    width = len(header) if quality.reference_perplexity is not None else 3
+    return [Table(header[:width], [row[:width] for row in rows])] if rows else []
+
+
 def _found(flags: list[bool]) -> str:
     """A count with Wilson's interval, which still has a width when none or all are found."""
     if not flags:
@@ -69,6 +86,7 @@ def verdict_line(quality: Quality) -> str:
 
 def _verdict(quality: Quality) -> str:
     where = f"{quality.text}, up to {quality.context:,} tokens"
+    where += f", with the cache in {quality.cache_dtype}" if quality.cache_dtype else ""
     if quality.verdict is None:
         return f"Measured on {where}. A verdict needs a reference."
     if quality.perplexity_ratio is None:

@@ -1,19 +1,31 @@
 """What the commands return. `--json` prints these fields under the same names."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from gqa_convert.results.display import Displayed
 from gqa_convert.results.quality import Gate as Gate
 from gqa_convert.results.quality import Needle as Needle
 from gqa_convert.results.quality import PositionKL as PositionKL
 from gqa_convert.results.quality import Quality as Quality
+from gqa_convert.results.quality import TaskScore as TaskScore
 from gqa_convert.results.quality import Verdict as Verdict
 from gqa_convert.results.quality import WorstWindow as WorstWindow
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class NextCommand:
+    purpose: str
+    command: str
+    seconds: int  # a rough estimate, for `machine`
+    machine: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Displayed):
+    next_command: NextCommand | None = None
+
     def to_json(self) -> dict[str, Any]:
         """Plain data. JSON has no NaN or infinity, so such figures become null."""
         return {key: _finite(value) for key, value in asdict(self).items()}
@@ -28,7 +40,30 @@ def _finite(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class MemoryUse:
+    """Of one shape with one type of cache."""
+
+    kv_heads: int
+    head_dim: int
+    cache_dtype: str
+    weight_bytes: int
+    cache_bytes: int
+    total_bytes: int
+    fits: bool
+    max_batch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Budgeted:
+    """These are None without `--memory`."""
+
+    total_bytes: int | None = None
+    fits: bool | None = None
+    max_batch: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(_Budgeted):
     kv_heads: int
     cache_bytes_per_token: int
     cache_bytes_per_layer: int
@@ -41,7 +76,7 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideChoice:
+class WideChoice(_Budgeted):
     kv_heads: int
     head_dim: int
     cache_ratio: float
@@ -72,6 +107,10 @@ class Inspection(Result):
     cache_dtype: str
     choices: list[Choice]
     wide_choices: list[WideChoice]
+    memory: int | None = None
+    budget: list[MemoryUse] = field(default_factory=list)
+    recommendation: MemoryUse | None = None  # the mildest change that fits, if any does
+    reason: str = ""
     notes: list[str]
 
 
@@ -88,6 +127,21 @@ class Evaluation(Quality, Result):
     reference: str | None
     gates: list[Gate]
     samples: list[Sample]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    prompt: str
+    reply: str
+    reference_reply: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation(Result):
+    model: str
+    reference: str | None
+    turns: list[Turn]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,8 +248,23 @@ class Output(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FrontierPoint:
+    """One shape, which may be the source's, with one type of cache."""
+
+    kv_heads: int
+    head_dim: int
+    cache_dtype: str
+    cache_bytes_per_token: int
+    cache_ratio: float
+    quality: Quality
+    gates: list[Gate]
+    on_frontier: bool = False  # nothing with as small a cache has a lower KL
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepPoint:
     kv_heads: int
+    head_dim: int | None = None
     cache_bytes_per_token: int
     decode_tokens_per_second: float | None  # None when the whole model does not fit in memory
     quality: Quality
@@ -208,14 +277,22 @@ class SweepResult(Result):
     out: str
     method: str
     kv_heads: list[int]
+    wide_shapes: list[tuple[int, int]] = field(default_factory=list)  # KV heads and their width
     source_kv_heads: int
+    source_head_dim: int
     source_cache_bytes_per_token: int
     source_decode_tokens_per_second: float | None = None
     needs: Needs
     dry_run: bool
-    points: list[SweepPoint]
+    points: list[SweepPoint]  # of the plain shapes, as are `kv_heads` and `recommended`
+    wide_points: list[SweepPoint] = field(default_factory=list)
+    frontier: list[FrontierPoint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     recommended: int | None = None
     reason: str = ""
+    recommended_wide_kv_heads: int | None = None
+    recommended_wide_head_dim: int | None = None
+    wide_reason: str = ""
     seconds: float = 0.0
 
 

@@ -1,7 +1,9 @@
 """The figures of one measurement, and the gates on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from gqa_convert.results.display import Displayed
 
 Verdict = Literal["close", "degraded", "collapsed"]
 
@@ -29,7 +31,19 @@ class PositionKL:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quality:
+class TaskScore:
+    name: str
+    metric: str  # the harness's name for what `accuracy` holds
+    count: int
+    accuracy: float
+    accuracy_se: float | None
+    reference_accuracy: float | None = None
+    paired_se: float | None = None  # of the difference between the two, on the same examples
+    ratio: float | None = None  # None also where the reference scores nothing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality(Displayed):
     """Figures that need a reference are None without one."""
 
     text: str
@@ -64,6 +78,8 @@ class Quality:
     probes_left_out: list[str] | None = None
     verdict: Verdict | None = None
     learned_share: float | None = None  # of the scored text; None if that cannot be known
+    cache_dtype: str | None = None  # of the model, where it was quantised; never of the reference
+    tasks: list[TaskScore] = field(default_factory=list)
 
     @property
     def far_kl(self) -> list[PositionKL]:
