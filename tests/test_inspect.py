@@ -73,7 +73,9 @@ def test_only_what_convert_accepts_is_recommended(row, tmp_path, out):
     result = gqa_convert.inspect(source := save_tiny(tmp_path / row, row))
     assert [one.kv_heads for one in result.choices if one.recommended] == [1]
     memory = result.weight_bytes + result.choices[1].cache_bytes
-    assert gqa_convert.inspect(source, memory=memory, cache_dtype="fp32").recommendation.kv_heads == 1
+    assert (
+        gqa_convert.inspect(source, memory=memory, cache_dtype="fp32").recommendation.kv_heads == 1
+    )
     gqa_convert.convert(source, out, kv_heads=1, method="mean")
     assert [one.recommended for one in gqa_convert.inspect(out).choices] == [True]
 
@@ -117,8 +119,12 @@ def test_the_text_of_eval_is_not_suggested_for_training(llama, pooled, text):
 def test_the_card_is_written_for_a_stranger(fitted):
     card = card_of(fitted)
     assert yaml.safe_load(card.split("---\n")[1])["pipeline_tag"] == "text-generation"
-    assert all(x in card for x in ("grouped-query", "50% of the", "Perplexity is how", "vllm serve"))
+    assert all(
+        x in card for x in ("grouped-query", "50% of the", "Perplexity is how", "vllm serve")
+    )
     assert card.count("| Source | This model |") == 2
     quality = read_manifest(fitted / "gqa_convert.json").quality
     row = next(line for line in card.splitlines() if line.startswith("| Perplexity"))
-    assert row.index(f"{quality.reference_perplexity:,.2f}") < row.index(f"{quality.perplexity:,.2f}")
+    assert row.index(f"{quality.reference_perplexity:,.2f}") < row.index(
+        f"{quality.perplexity:,.2f}"
+    )

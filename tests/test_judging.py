@@ -34,7 +34,11 @@ FORMS = {
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     },
     "unsafe": {"output_type": "loglikelihood", "doc_to_target": "answer", "unsafe_code": True},
-    "fluency": {"output_type": "loglikelihood_rolling", "doc_to_target": "prompt", "metric_list": [{"metric": "word_perplexity"}]},
+    "fluency": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_target": "prompt",
+        "metric_list": [{"metric": "word_perplexity"}],
+    },
 }
 
 
@@ -59,7 +63,12 @@ def files(llama, tmp_path_factory):
     jsonl(folder / "choices.jsonl", choices), jsonl(folder / "answers.jsonl", answers)
     for name, form in FORMS.items():
         data = folder / ("choices.jsonl" if name == "choices" else "answers.jsonl")
-        task = {"task": name, "dataset_path": "json", "test_split": "train", "doc_to_text": "prompt"}
+        task = {
+            "task": name,
+            "dataset_path": "json",
+            "test_split": "train",
+            "doc_to_text": "prompt",
+        }
         task["dataset_kwargs"] = {"data_files": str(data), "cache_dir": str(folder / "cache")}
         task |= {"metric_list": [{"metric": "acc"}]} | form
         (folder / f"{name}.yaml").write_text(json.dumps(task))
@@ -135,7 +144,9 @@ def test_a_task_gate_needs_a_task_and_a_reference_that_scores(llama, text, tmp_p
         gqa_convert.evaluate(llama, reference=llama, data=text, task=task, min_task_ratio=0)
 
 
-def test_other_judging_reuses_the_model_and_measures_again(llama, fitted, text, files, out, tmp_path):
+def test_other_judging_reuses_the_model_and_measures_again(
+    llama, fitted, text, files, out, tmp_path
+):
     (other := tmp_path / "other.txt").write_text(prose(3000, seed=9))
     (tmp_path / "own.jsonl").write_bytes((files / "answers.jsonl").read_bytes())
     start = f"model: {llama}\nout: out\nkv_heads: 2\ndata: {text}\ncalibration_tokens: 4096\n"
@@ -146,7 +157,9 @@ def test_other_judging_reuses_the_model_and_measures_again(llama, fitted, text, 
             return gqa_convert.run(tmp_path / "r.yaml").quality
 
     with pytest.raises(GateError, match="min-task-ratio"):
-        gqa_convert.convert(llama, out, data=text, task=files / "answers.jsonl", min_task_ratio=9, **FIT)
+        gqa_convert.convert(
+            llama, out, data=text, task=files / "answers.jsonl", min_task_ratio=9, **FIT
+        )
     assert run("task: own.jsonl\ntask_limit: 5\nwindows: 3").tasks[0].count == 5
     assert same_weights(out, fitted)
     keys = "task: own.jsonl\neval_data: other.txt\nwindows: 3\nreport: r.md"

@@ -13,6 +13,7 @@ from gqa_convert.errors import RefusedError
 
 # The folders of the fit, of a merged model that awaits uptraining, of uptraining and of the result.
 BLOCKS, CONVERTED, TRAINING, MODEL = "blocks", "converted", "training", "model"
+WIDE_BLOCKS = "wide-blocks"  # of a sweep's shapes that need a pass of their own
 _JOB = "job.json"
 _SCRATCH = "scratch"
 _REPLACED = "replaced"

@@ -66,7 +66,13 @@ def after_measuring(
         return _command("compare their speed", timing, model, durations.BENCH_PASSES, check)
     trained = manifest.steps[-1].training
     tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0) // 10**6
-    words: list[object] = ["uptrain", folder, f"{str(stem).rstrip('/')}-uptrained", "--tokens", f"{tokens}M"]
+    words: list[object] = [
+        "uptrain",
+        folder,
+        f"{str(stem).rstrip('/')}-uptrained",
+        "--tokens",
+        f"{tokens}M",
+    ]
     # The text of `eval` is there to judge on, and must not be learned.
     learns = hasattr(options, "out") and bool(options.data)
     words += _repeated(options, "data") if learns else []

@@ -82,7 +82,6 @@ def plan_sweep(options: Sweep) -> Plan:
     model = model_at(options.model, options.revision)
     counts = sorted(set(options.kv_heads), reverse=True)
     targets = shapes.sweep_shapes(model, counts, options.method, options.custom_code)
-    targets = [one for one in targets if one.head_dim == model.spec.head_dim]
     plan = _empty_plan("sweep", options, [model], targets, data)
     out, counts = (
         plan.destination.out,

@@ -38,6 +38,10 @@ class FitState:
     def finished(self) -> int:
         return max(self._states(), default=0)
 
+    def can_fit(self, target: ModelSpec) -> bool:
+        """False where blocks have been finished without this target."""
+        return not self.finished or self._block(0, target).exists()
+
     def write_block(
         self, layer: int, target: ModelSpec, groups: Tensor, tensors: Mapping[str, LazyTensor]
     ) -> None:

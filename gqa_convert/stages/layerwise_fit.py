@@ -14,7 +14,7 @@ from gqa_convert.architectures.rotary import key_layout
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.architectures.translate import pack, read_attention, regrouped
 from gqa_convert.checkpoint.tensors import Checkpoint, held
-from gqa_convert.checkpoint.work import BLOCKS, WorkFolder
+from gqa_convert.checkpoint.work import BLOCKS, WIDE_BLOCKS, WorkFolder
 from gqa_convert.data.calibration import CalibrationSet, calibration_set
 from gqa_convert.data.mixture import MixtureDataset
 from gqa_convert.errors import GqaError
@@ -49,7 +49,22 @@ class _Student:
 def fit_layerwise(
     model: Model, targets: Sequence[ModelSpec], plan: FitPlan, work: WorkFolder
 ) -> list[MergedHeads]:
-    layers, state = model.spec.layers, FitState(work.path(BLOCKS), model.spec)
+    """In one pass, but for wide shapes of another class, or that an earlier run did not fit."""
+    state = FitState(work.path(BLOCKS), model.spec)
+    first = [one for one in targets if model.in_class_of(one) is model and state.can_fit(one)]
+    results = _fit_together(model, first, plan, work, state) if first else []
+    if rest := [one for one in targets if one not in first]:
+        wide = model.in_class_of(rest[0])
+        results += _fit_together(
+            wide, rest, plan, work, FitState(work.path(WIDE_BLOCKS), wide.spec)
+        )
+    return results
+
+
+def _fit_together(
+    model: Model, targets: Sequence[ModelSpec], plan: FitPlan, work: WorkFolder, state: FitState
+) -> list[MergedHeads]:
+    layers = model.spec.layers
     if state.finished < layers:
         text, count = plan.check.text, plan.mixture.text_tokens
         text.prepare(plan.check.lengths.held_out, count)
