@@ -1,14 +1,27 @@
 """`sweep` with wide shapes and quantised caches."""
 
 import pytest
+from safetensors.torch import save_file
 from test_work import Interrupter
-from tiny import read_json, same_weights, save_tiny
+from tiny import read_json, same_weights, save_tiny, tensors
 
 import gqa_convert
 from gqa_convert.planning import shapes
 
 # Wide shapes need widths that the fast kernels take, and few added weights.
 SIZES = {"hidden_size": 256, "intermediate_size": 1600, "num_hidden_layers": 2}
+
+
+def suited_to_widening(folder, row):
+    """Attention is uniform, and all values lie in 128 dimensions: one wide head holds them."""
+    weights = tensors(save_tiny(folder, row, **SIZES))
+    for name, weight in weights.items():
+        if "q_proj" in name:
+            weight.zero_()
+        elif name.endswith("v_proj.weight"):
+            weight[:, 128:] = 0
+    save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 @pytest.fixture
@@ -18,7 +31,7 @@ def options(text):
 
 @pytest.mark.parametrize("row", ["llama", "qwen2"])
 def test_a_wide_shape_is_what_convert_makes_even_in_a_resumed_sweep(row, options, out, tmp_path):
-    source, real = save_tiny(tmp_path / row, row, **SIZES), shapes.sweep_shapes
+    source, real = suited_to_widening(tmp_path / row, row), shapes.sweep_shapes
     swept = {"kv_heads": [2], "cache_dtype": "none", **options}
     if row == "llama":  # it was begun without wide shapes
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -98,8 +98,9 @@ def _without_budget(
     notes = engine_notes(best, model.in_class_of(best))
     if cache.bits > 8:
         notes.append(
-            f"An fp8 cache is {cache.bits // 8}x smaller with no conversion, and costs less "
-            "quality. Try it first; the two savings multiply. Add --memory to see what fits."
+            f"An fp8 cache is {cache.bits // 8}x smaller with no conversion, and usually costs "
+            "less quality. Measure it first with `gqa-convert eval --cache-dtype fp8`; the two "
+            "savings multiply. Add --memory to see what fits."
         )
     notes.append(f"The mildest conversion is to {best.shape}, with {share:.0%} of the cache.")
     notes += ["That is under half, so expect it to need uptraining."] * (share < 0.5)
@@ -170,6 +171,8 @@ def _reason(best: MemoryUse | None, budget: MemoryBudget, cache: CacheType) -> s
             f"Convert to {_named(best)}: the mildest change that fits. Every conversion costs "
             f"quality, so measure it.{how} {unchanged}"
         )
+    if CACHE_TYPES[best.cache_dtype].scheme:
+        how += " Measure it first, because a quantised cache breaks some models."
     return (
         f"Do not convert. With its cache in {best.cache_dtype}, it takes "
         f"{scaled(best.total_bytes)}, and a batch of up to {best.max_batch:,} fits.{how}"

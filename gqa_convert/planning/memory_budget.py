@@ -37,7 +37,7 @@ class MemoryBudget:
     def mildest(self, caches: list[CacheType]) -> MemoryUse | None:
         """The first that fits, trying each of `caches` before any smaller shape.
 
-        A cache of 8 or 4 bits costs less quality than halving the heads, and no conversion.
+        A cache of 8 or 4 bits usually costs less quality than halving the heads, and no conversion.
         """
         uses = (
             self.use(shape, cache)
