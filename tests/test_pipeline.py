@@ -150,7 +150,8 @@ def test_any_recipe_is_read_or_refused(key, value, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["cpu-demo", "ci-gate", "paper", "7b-one-gpu", "7b-multi-gpu"])
 def test_the_shipped_recipes_are_valid(name):
-    assert read_recipe(Path(__file__).parents[1] / "configs" / f"{name}.yaml", {}).kv_heads > 0
+    recipe = read_recipe(Path(__file__).parents[1] / "configs" / f"{name}.yaml", {})
+    assert (recipe.kv_heads or recipe.cache_ratio) > 0
 
 
 def test_a_rerun_skips_finished_work_and_gates_again(llama, text, out, tmp_path):
