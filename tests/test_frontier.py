@@ -73,3 +73,10 @@ def test_bits_and_heads_are_on_one_curve(text, out, tmp_path):
     assert (out / "frontier.csv").read_text().count("\n") == 6
     assert str(tmp_path) not in (out / "gqa_sweep.json").read_text()
     gqa_convert.sweep(source, out, overwrite=True, cache_dtype="none", **options)
+
+
+def test_a_sweep_names_the_limits_of_the_model_that_it_keeps(text, out, tmp_path):
+    source = save_tiny(tmp_path / "source", "olmo")
+    options = {"method": "mean", "cache_dtype": "none", "max_kl": 99}
+    notes = gqa_convert.sweep(source, out, data=text, **options).notes
+    assert notes[1] == "For model: SGLang 0.5.23 cannot load olmo with grouped heads."

@@ -90,6 +90,8 @@ def test_only_what_convert_accepts_is_recommended(row, tmp_path, out):
         (("olmo", 2048, 32), (16, None), ["vLLM up to 0.24", "SGLang"]),
         (("phi", 2048, 32), (8, None), ["vLLM up to 0.30", "SGLang", "head_count_kv=int:8"]),
         (("phi", 2048, 32), (8, 128), ["vLLM up to 0.30", "SGLang", "cannot load phi with wider"]),
+        (("olmoe", 2048, 32), (16, None), ["SGLang", "llama.cpp cannot"]),
+        (("olmoe", 2048, 32), (32, None), []),
         (("phi", 2048, 32), (32, None), []),
     ],
 )

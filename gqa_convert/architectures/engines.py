@@ -18,7 +18,7 @@ _GROUPED_LIMITS = {
         "vLLM up to 0.24 ignores the KV heads of olmo: use 0.28 or later.",
         _NO_SGLANG.format("olmo"),
     ),
-    "olmoe": (_NO_SGLANG.format("olmoe"),),
+    "olmoe": (_NO_SGLANG.format("olmoe"), "llama.cpp cannot load olmoe with grouped heads."),
 }
 
 
@@ -101,7 +101,7 @@ def engine_limits(spec: ModelSpec, source: ModelSpec) -> list[str]:
             "llama.cpp's converter writes the wrong number of KV heads for phi. Run the result "
             f"with --override-kv phi2.attention.head_count_kv=int:{spec.kv_heads}."
         )
-    elif family.llama_cpp.startswith(("rejects", "assumes")):
+    elif family.llama_cpp.startswith("assumes"):
         limits.append(f"For a {name} model, llama.cpp {family.llama_cpp}.")
     if lost := lost_support(spec, source) if wide else []:
         limits.append(f"Unlike the source, this shape is not known to run in {' or '.join(lost)}.")

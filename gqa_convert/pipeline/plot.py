@@ -34,7 +34,9 @@ def draw(result: SweepResult, path: Path) -> None:
 def _mark(axes: Axes, x: float | None, ratio: float | None, style: str, text: str) -> None:
     place = (x or math.nan, ratio or math.nan)
     axes.plot(*place, style)
-    axes.annotate(text, place, xytext=(5, 4), textcoords="offset points", fontsize=8)
+    # Points of different kinds often coincide, so their labels go to different sides.
+    offset = (0, -13) if style in (_STYLES[_BITS], _STYLES[_WIDE]) else (0, 6)
+    axes.annotate(text, place, xytext=offset, textcoords="offset points", ha="center", fontsize=8)
 
 
 def _kind(result: SweepResult, point: FrontierPoint) -> str:

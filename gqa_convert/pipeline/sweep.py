@@ -7,9 +7,11 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+from gqa_convert.architectures.engines import engine_limits
 from gqa_convert.architectures.model import Model, model_at
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.checkpoint.manifest import (
@@ -85,7 +87,21 @@ def sweep(options: Sweep) -> SweepResult:
     step = advice.after_measuring(
         options, model, manifest, manifest.quality, plan.check, places, True
     )
-    return replace(result, next_command=step)
+    return replace(result, notes=[*_limits(result, model), *result.notes], next_command=step)
+
+
+def _limits(result: SweepResult, source: Model) -> list[str]:
+    """Of the models that were kept. A limit that both have is given once."""
+    kept = {name: Path(result.out, name).expanduser() for name in SWEEP_MODELS}
+    found = {
+        name: engine_limits(model_at(folder).spec, source.spec)
+        for name, folder in kept.items()
+        if folder.exists()
+    }
+    return [
+        f"For {' and '.join(name for name in found if limit in found[name])}: {limit}"
+        for limit in dict.fromkeys(chain(*found.values()))
+    ]
 
 
 def _label(kv_heads: int, head_dim: int | None, source_head_dim: int) -> str:

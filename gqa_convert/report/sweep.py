@@ -47,9 +47,8 @@ def _name(point: FrontierPoint) -> str:
 def _recommendations(result: SweepResult) -> list[Block]:
     if result.recommended is None:
         return ["No number of KV heads is recommended."]
-    lines: list[Block] = [
-        f"Recommended: {result.recommended} KV heads, in {result.out}/model. {result.reason}"
-    ]
+    heads = f"{result.recommended} KV head{'s' * (result.recommended > 1)}"
+    lines: list[Block] = [f"Recommended: {heads}, in {result.out}/model. {result.reason}"]
     if result.recommended_wide_kv_heads:
         lines.append(
             f"With wider heads: {result.recommended_wide_kv_heads} of "
