@@ -16,7 +16,7 @@ from gqa_convert.api import (
 from gqa_convert.errors import GateError, GqaError, RefusedError
 from gqa_convert.progress import Listener, listening
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GateError",
     "GqaError",
