@@ -52,7 +52,9 @@ class Compute(ReadsModels):
 
 @dataclass(frozen=True, kw_only=True)
 class Gates(Options):
-    max_kl: float | None = option(None, "Gate: highest mean KL from the reference, in nats.", 0)
+    max_kl: float | None = option(
+        None, "Gate: highest KL from the reference, in nats, in short windows and farther on.", 0
+    )
     max_ppl_ratio: float | None = option(None, "Gate: highest perplexity over the reference's.", 0)
     min_retrieval: float | None = option(
         None, "Gate: lowest share of the reference's retrieval.", 0, 1

@@ -1,7 +1,7 @@
 """Quality and cost of `uptrain` on pythia-160m at 6 KV heads, beside two baselines.
 
 Usage: bench_uptrain.py WIKI_FOLDER SCRATCH_FOLDER [quality|paper|plain|plot ...]
-It starts from the scratch folder's pythia-6, which bench_fit.py makes.
+It starts from the scratch folder's pythia-6x64, which bench_fit.py makes.
 """
 
 import json
@@ -15,7 +15,8 @@ PLAIN_RATE = 4e-6  # the best of 4e-6, 1e-5 and 3e-5
 
 wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
 parts = sys.argv[3:] or ["quality", "paper", "plain", "plot"]
-test, valid, fitted = wiki / "wiki.test.raw", wiki / "wiki.valid.raw", scratch / "pythia-6"
+FITTED = "pythia-6x64.work/model"
+test, valid, fitted = wiki / "wiki.test.raw", wiki / "wiki.valid.raw", scratch / FITTED
 FLAGS = ("--data", valid, "--overwrite", "--restart")
 
 
@@ -73,7 +74,7 @@ if "plot" in parts:
 
     figure = Figure(figsize=(6.5, 3.6), layout="constrained")
     axes = figure.subplots()
-    calibrated, tenth = manifest("pythia-6")["steps"][0]["tokens_learned"], manifest("tenth")
+    calibrated, tenth = manifest(FITTED)["steps"][0]["tokens_learned"], manifest("tenth")
     lines = {
         "mean, then --loss lm --train all": curve("paper"),
         "fit on samples, then uptrain": [

@@ -14,7 +14,7 @@ with gqa_convert.listening(listener()):
     for method in ("mean", "fit"):
         out = f"out/pythia-160m-{method}"
         made = gqa_convert.convert(
-            MODEL, out, kv_heads=6, method=method, effort="quick", overwrite=True, restart=True
+            MODEL, out, cache_ratio=0.5, method=method, effort="quick", overwrite=True, restart=True
         )
         results[method] = gqa_convert.evaluate(
             out, reference=MODEL, windows=2, seq_len=512, samples=True

@@ -34,7 +34,7 @@ def _kernels(spec: ModelSpec) -> set[str]:
 
 def lost_support(wide: ModelSpec, plain: ModelSpec) -> list[str]:
     """The engines and fast kernels that are known to run `plain` but not `wide`."""
-    # No engine is known to run grouped phi in its own code, so it has none to lose.
+    # No engine's own code is known to load grouped phi as it stands, so it has none to lose.
     engines = () if plain.family.model_type == "phi" else ENGINES
     lost = [name for name in engines if name not in (wide.family.wide_engines or ())]
     return lost + sorted(_kernels(plain) - _kernels(wide))

@@ -169,7 +169,7 @@ _RECORDS = (
         **_biases(True),
         defaults=_sizes(2048, 32, 24, 2048, 8192, 51200),
         varies=lambda config: {"norm": "shared" if config.get("qk_layernorm") else "none"},
-        llama_cpp="writes the wrong number of KV heads",
+        llama_cpp="plain shapes, with one setting corrected",
         wide_engines=(),
     ),
     Family(

@@ -87,6 +87,7 @@ def _stock_checks(
                 device_map="auto" if len(gpus(device)) > 1 else {"": device},
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,  # on a GPU they would be fetched from the Hub
             )
     except (RuntimeError, ValueError, OSError) as error:
         return [Check(name="loads", passed=False, detail=first_line(error))]
