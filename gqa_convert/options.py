@@ -100,7 +100,9 @@ class Job(Measuring):
     eval_data: Sequence[TextInput] = option(
         (), "Text to judge on and never to learn, like --data. Default: held out from --data."
     )
-    windows: int | None = option(None, "Windows of text to score. Default: by effort.", 1, 10**5)
+    windows: int | None = option(
+        None, "Windows of text to score. Default: 4, or by --effort.", 1, 10**5
+    )
     restart: bool = option(False, _RESTART)
     overwrite: bool = option(False, _OVERWRITE)
     dry_run: bool = option(False, _DRY_RUN)

@@ -7,7 +7,17 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from tiny import cli, edit_json, process, prose, read_json, same_weights, save_tiny
+from tiny import (
+    cli,
+    edit_json,
+    load,
+    process,
+    prose,
+    read_json,
+    same_weights,
+    save_tiny,
+    tiny_tokenizer,
+)
 
 import gqa_convert
 from gqa_convert import GateError, RefusedError
@@ -170,3 +180,23 @@ def test_a_stored_verdict_is_judged_by_todays_rule(fitted, out):
     edit_json(manifest, quality=read_json(manifest)["quality"] | figures)
     with pytest.raises(RefusedError, match="has collapsed"):
         check_push(out)
+
+
+def test_a_loaded_model_keeps_its_original(noise, text, out):
+    result = gqa_convert.convert(
+        load(noise), out, kv_heads=2, tokenizer=tiny_tokenizer(), data=text
+    )
+    assert result.quality.kl > 0.1
+    assert manifest_to_publish(open_source(out)).original.origin.name == "llama"
+
+
+def test_an_original_that_is_found_again_is_measured_against(text, tmp_path):
+    source = save_tiny(tmp_path / "source", "llama", rms_norm_eps=4e-6)
+    gqa_convert.convert(source, tmp_path / "poor", kv_heads=2, method="random")
+    keys = f"out: out\nkv_heads: 2\ndata: {text}\nmax_kl: 0.01"
+    (path := tmp_path / "r.yaml").write_text(f"model: {tmp_path / 'poor'}\n{keys}")
+    moved = source.rename(tmp_path / "moved")
+    assert gqa_convert.run(path).quality.verdict is None
+    moved.rename(source)
+    with pytest.raises(GateError):
+        gqa_convert.run(path)

@@ -107,3 +107,12 @@ def test_a_machine_without_the_record_says_that_it_cannot_tell(
     monkeypatch.setenv("GQA_CONVERT_CACHE", str(tmp_path))
     assert gqa_convert.evaluate(learned, data=text).learned_share is None
     assert not list(learned.glob("*.npy"))
+
+
+def test_eval_data_may_be_the_first_file_of_the_corpus(llama, out, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "test.txt").write_text(PARTS[1])
+    (corpus / "train.txt").write_text(prose(4000, 7))
+    judged = {"eval_data": corpus / "test.txt", "windows": 12}
+    quality = gqa_convert.convert(llama, out, data=corpus, **judged, **FIT).quality
+    assert (quality.windows, quality.learned_share) == (12, 0)

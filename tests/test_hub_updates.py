@@ -45,8 +45,10 @@ def test_edits_outlive_every_later_push_and_local_changes_are_sent(push, hub, ou
         assert "tokenizer_config.json" not in files
         assert SETTINGS not in result.files
         edit_json(out / SETTINGS, note=version)
+    files["additional_chat_templates/mine.jinja"] = b"mine"
     push(overwrite=True)
     assert files[SETTINGS] == (out / SETTINGS).read_bytes()
+    assert files["additional_chat_templates/mine.jinja"] == b"mine"
 
 
 def test_a_file_added_on_the_hub_is_not_replaced_by_a_later_local_one(push, hub, out):

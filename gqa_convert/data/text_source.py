@@ -127,15 +127,18 @@ def corpus_source(
     manifests: Sequence[Manifest] = (),
     learns: bool = True,
     judged: Tensor | None = None,
+    outputs: Sequence[Manifest] = (),
 ) -> TextSource:
     """Validation leaves out what the models of `manifests` learned, and train what is validated.
 
     Unless the job learns, a corpus that none of them learned from is held out whole. `judged`
-    are tokens of another text that will be scored, so train leaves them out too.
+    are tokens of another text that will be scored, so train leaves them out too. The job's own
+    `outputs` count only by content, since it was planned on all of this text.
     """
     corpora, separator = [Corpus(one, column, tokenizer) for one in data], tokenizer.separator[-1]
-    records = [name for manifest in manifests for name in manifest.learned_records]
-    identities = [name for manifest in manifests for name in manifest.learned_from]
+    records = [name for manifest in (*manifests, *outputs) for name in manifest.learned_records]
+    unrecorded = [one for one in outputs if not overlap.recall_learned(one.learned_records)[1]]
+    identities = [name for manifest in (*manifests, *unrecorded) for name in manifest.learned_from]
 
     @cache
     def held_out() -> overlap.Hashes:

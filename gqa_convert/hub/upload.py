@@ -189,7 +189,8 @@ def _changes(
     changed = {name: one for name, one in files.items() if not head.holds(name, one)}
     # For a job or a pull request, --overwrite is there for OUT or for the model on the branch.
     if plan.overwrite and not in_passing and not target.pull_request:
-        return changed, [], stale
+        added = edited_on_hub(api, head, stale) if stale else []
+        return changed, [], [name for name in stale if name not in added]
     kept = edited_on_hub(api, head, [*changed, *stale]) if changed else []
     return {name: one for name, one in changed.items() if name not in kept}, kept, []
 

@@ -79,6 +79,10 @@ def after_measuring(
     words += [] if learns else [x for one in options.data for x in ("--eval-data", one)]
     words += _repeated(options, "eval_data", "text_column", "context", "task", "task_limit")
     words += _repeated(options, *options.gates)
+    if not hasattr(options, "out"):
+        words += _repeated(options, "revision")
+        if not manifest.source.on_hub and (reference := getattr(options, "reference", None)):
+            words += ["--teacher", reference]
     each = durations.TRAINING_PASSES_PER_TOKEN + durations.SAMPLING_PASSES_PER_TOKEN * (not learns)
     return _command("recover quality", words, model, each * tokens * 10**6, check)
 

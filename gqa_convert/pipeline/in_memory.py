@@ -9,14 +9,16 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gqa_convert.checkpoint.cache import scratch_folder
-from gqa_convert.errors import RefusedError, first_line
+from gqa_convert.checkpoint.manifest import MANIFEST, read_manifest
+from gqa_convert.checkpoint.stores import open_store
+from gqa_convert.errors import GqaError, RefusedError, first_line
 
 _MODELS, _TEXTS = ("model", "reference", "teacher"), ("data", "eval_data")
 _FILE_NAME = re.compile(r"[!-~]*|.*\.[A-Za-z]\w{0,7}|[/~].*")
@@ -78,6 +80,12 @@ def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
         model.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+    # A converted model keeps its original and the record of what it learned, but not its figures.
+    if name := str(getattr(model, "name_or_path", "")):
+        with suppress(GqaError):  # where it was loaded from may be gone
+            if MANIFEST in (store := open_store(name, None)).names:
+                manifest = read_manifest(store.file(MANIFEST))
+                replace(manifest, quality=None, weights_hash=None).write(folder)
 
 
 def _is_dataset(value: Any, *kinds: str) -> bool:

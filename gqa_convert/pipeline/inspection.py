@@ -157,6 +157,10 @@ def _named(use: MemoryUse) -> str:
 def _reason(best: MemoryUse | None, budget: MemoryBudget, cache: CacheType) -> str:
     now = budget.use(budget.model.spec, cache)
     unchanged = f"Unchanged, it fits a batch of {now.max_batch:,}."
+    if best is None and not cache.takes(budget.model.spec):
+        return (
+            f"The engines have no {cache.name} cache for heads of {now.head_dim}. Use another type."
+        )
     if best is None and now.weight_bytes >= budget.memory:
         return (
             f"Nothing fits: the weights alone take {scaled(now.weight_bytes)}. Quantise them, or "

@@ -46,7 +46,7 @@ class ClosingCheck(ExitStack):
         if manifest.quality and manifest.weights_hash != model_at(folder).source.weights_hash:
             manifest = replace(manifest, quality=None)
             progress.note(f"The figures stored in {folder} cannot be shown to be of its weights.")
-        if check is None or (manifest.quality and manifest.measurement == check.measurement):
+        if check is None or _has_figures_of(manifest, check):
             return manifest
         model = model_at(folder)
         weights_hash = model.source.weights_hash
@@ -58,6 +58,15 @@ class ClosingCheck(ExitStack):
         )
         manifest.write(folder)
         return manifest
+
+
+def _has_figures_of(manifest: Manifest, check: CheckPlan) -> bool:
+    """An original that was missing may since have been found."""
+    same = manifest.quality is not None and manifest.measurement == check.measurement
+    if not same or manifest.judged_against_original or check.reference is None:
+        return same
+    earlier = manifest.compared_with
+    return earlier is not None and earlier.identity == check.reference.source.identity
 
 
 def _with_reference(manifest: Manifest, check: CheckPlan) -> Manifest:

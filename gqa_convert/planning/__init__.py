@@ -1,1 +1,1 @@
-"""From options to a `Plan`. Every default and every refusal comes before any weight is read."""
+"""From options to a `Plan`: resolves defaults and refuses bad input before any weight is read."""

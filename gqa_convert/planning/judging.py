@@ -40,7 +40,7 @@ def eval_text(
     data, column = find_eval_data(options), options.text_column
 
     def text(more: Sequence[Manifest]) -> TextSource:
-        return corpus_source(data, column, tokenizer, [*manifests_of(sources), *more], False)
+        return corpus_source(data, column, tokenizer, manifests_of(sources), False, outputs=more)
 
     return text if data else None
 

@@ -10,7 +10,7 @@ from gqa_convert.checkpoint.hashes import file_hashes
 from gqa_convert.checkpoint.manifest import Origin, manifest_of
 from gqa_convert.checkpoint.source import Source, open_source
 from gqa_convert.data.files import DataFiles, find_data
-from gqa_convert.errors import RefusedError
+from gqa_convert.errors import GqaError, RefusedError
 
 
 def locate_model(origin: Origin) -> Source | None:
@@ -35,7 +35,7 @@ def locate_original(source: Source, at_hand: Sequence[Source]) -> Source | Origi
         seen.add(source.identity)
         origin = manifest.original.origin
         found = next((one for one in at_hand if one.identity == origin.identity), None)
-        with suppress(RefusedError):  # it may be gone from the Hub, or closed to this token
+        with suppress(GqaError):  # it may be gone or closed to this token, or the Hub down
             found = found or locate_model(origin)
         if found is None:
             return origin
