@@ -14,6 +14,7 @@ _MOST_EXTRA = 32
 _FIRST_TOKENS = 4
 _RARITY_LENGTH = 64
 _TEXTS_PER_RECALL = 4
+_FEWEST_WINDOWS = 7
 _FEWEST_PROBED, _MOST_PROBED = 8, 32  # windows of text
 
 
@@ -22,8 +23,11 @@ class CalibrationSet:
     batches: list[Batch]
     held_out: list[int]
     counts: list[int]  # how many of the batches reach each layer, and none after the last
-    natural: frozenset[int]  # the batches that are text, at most with some tokens replaced
+    natural: frozenset[int]  # the batches that give the statistics: text, unless it is scarce
     probed: list[int]  # those on which the importance of heads is measured
+    # Too few windows to leave any out of the statistics, or to solve frequencies in bands. Either
+    # would cost much of the model's recall.
+    scarce: bool
 
     @property
     def digest(self) -> str:
@@ -59,7 +63,9 @@ def calibration_set(mixture: MixtureDataset, layers: int) -> CalibrationSet:
     batches = main + openings + rarities
     natural = {*mixture.indices("TL"), *range(len(batches) - len(rarities), len(batches))}
     probed = _probed(mixture, held_out)
-    return CalibrationSet(batches, held_out, [*counts, 0], frozenset(natural), probed)
+    if scarce := len(main) < _FEWEST_WINDOWS:
+        natural = set(range(len(batches)))
+    return CalibrationSet(batches, held_out, [*counts, 0], frozenset(natural), probed, scarce)
 
 
 def _probed(mixture: MixtureDataset, held_out: list[int]) -> list[int]:
