@@ -44,7 +44,7 @@ class ReadsModels(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compute(ReadsModels):
+class ComputeOptions(ReadsModels):
     device: str = option("auto", "cpu, cuda, cuda:N or auto.")
     seed: int = option(0, "Makes the run repeatable.", 0, 2**32 - 1)
     revision: str | None = option(None, _REVISION)
@@ -71,7 +71,7 @@ class Gates(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measuring(Gates, Compute):
+class EvalOptions(Gates, ComputeOptions):
     data: Sequence[TextInput] = option(
         (),
         "A text file, folder, JSONL, JSON, CSV or Parquet file, or a Hub data set as "
@@ -94,7 +94,7 @@ class Measuring(Gates, Compute):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Measuring):
+class Job(EvalOptions):
     """What every command that writes a model shares."""
 
     eval_data: Sequence[TextInput] = option(
@@ -209,14 +209,14 @@ class Inspect(ReadsModels):
 
 
 @dataclass(frozen=True)
-class Verify(Compute):
+class Verify(ComputeOptions):
     model: ModelInput = field(metadata=_MODEL)
     _: KW_ONLY
     reference: ModelInput | None = option(None, _REFERENCE)
 
 
 @dataclass(frozen=True)
-class Evaluate(Measuring, Verify):
+class Evaluate(EvalOptions, Verify):
     _: KW_ONLY
     windows: int = option(8, "Windows of text to score.", 1, 10**5)
     seq_len: int | None = option(

@@ -21,18 +21,18 @@ _AUTO_CLASSES = {
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class MultimodalWrapper:
     auto_class: str
     text_config: Config  # with the wrapper's own defaults filled in
 
 
-def examine_wrapper(config: Config) -> Wrapper:
+def examine_wrapper(config: Config) -> MultimodalWrapper:
     size(config["text_config"], "num_hidden_layers", 1)
     return _examined(json.dumps(config, sort_keys=True))
 
 
 @lru_cache(maxsize=8)
-def _examined(document: str) -> Wrapper:
+def _examined(document: str) -> MultimodalWrapper:
     config = json.loads(document)
     if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise unsupported(config, "transformers has no model of that type")
@@ -55,4 +55,4 @@ def _examined(document: str) -> Wrapper:
     )
     # PaliGemma reads its prompt both ways, but what it generates is causal.
     settings.pop("use_bidirectional_attention", None)
-    return Wrapper(auto, settings)
+    return MultimodalWrapper(auto, settings)

@@ -88,7 +88,7 @@ def covered(tokens: Tensor, known: Hashes, separator: int, spared: Tensor | None
 
 
 @dataclass
-class Excluding:
+class FilteredReader:
     """A reader of tokens that leaves out the known spans, unless they are `usual`."""
 
     read: Callable[[int], Tensor]

@@ -148,7 +148,7 @@ def corpus_source(
     def excluding(corpus: Corpus, read: Reader, known: Callable[[], overlap.Hashes]) -> Reader:
         start = partial(corpus.first, HELD_OUT * HELD_OUT_SHARE)
         usual = cache(lambda: overlap.boilerplate(start(), separator))
-        return overlap.Excluding(read, known, usual, separator)
+        return overlap.FilteredReader(read, known, usual, separator)
 
     learned = cache(lambda: overlap.recall_learned(records)[0])
     validation, train = [], []

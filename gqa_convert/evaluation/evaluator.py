@@ -17,7 +17,7 @@ from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.suite import EvalSuite, build_suite
 from gqa_convert.evaluation.summary import quality_of
-from gqa_convert.evaluation.tasks import Outcomes
+from gqa_convert.evaluation.tasks import TaskOutcomes
 from gqa_convert.plan import CheckPlan
 from gqa_convert.results import Quality
 from gqa_convert.runtime.activations import (
@@ -111,7 +111,7 @@ def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterato
         yield measure
 
 
-def _outcomes(check: CheckPlan, model: Model, cache_dtype: str | None) -> list[Outcomes]:
+def _outcomes(check: CheckPlan, model: Model, cache_dtype: str | None) -> list[TaskOutcomes]:
     """Only one whole model is in memory at a time."""
     if not check.tasks:
         return []

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class TaskOutcomes:
     name: str
     metric: str
     values: list[float]  # for each example
     accuracy: float  # their mean, unless a group weighs its tasks otherwise
 
-    def score(self, reference: Outcomes | None) -> TaskScore:
+    def score(self, reference: TaskOutcomes | None) -> TaskScore:
         alone = TaskScore(
             name=self.name,
             metric=self.metric,
@@ -61,7 +61,7 @@ class FileTask:
     def identity(self) -> str:
         return digest(self.name, [*map(astuple, self.examples)])
 
-    def run(self, model: HarnessModel) -> list[Outcomes]:
+    def run(self, model: HarnessModel) -> list[TaskOutcomes]:
         from lm_eval.api.instance import Instance
 
         asked = [_continuations(one, model) for one in self.examples]
@@ -76,7 +76,7 @@ class FileTask:
             likeliest = likelihoods.index(max(likelihoods)) == example.label
             sound = not any(map(math.isnan, likelihoods))
             values.append(float(any(greedy) if example.label is None else likeliest and sound))
-        return [Outcomes(self.name, "acc", values, fmean(values))]
+        return [TaskOutcomes(self.name, "acc", values, fmean(values))]
 
 
 def _continuations(example: Example, model: HarnessModel) -> list[str]:
@@ -129,7 +129,7 @@ class HarnessTask:
             _metric(name, task)
         return found
 
-    def run(self, model: HarnessModel) -> list[Outcomes]:
+    def run(self, model: HarnessModel) -> list[TaskOutcomes]:
         from lm_eval import evaluate
         from lm_eval.defaults import DEFAULT_OTHER_SEED
 
@@ -148,13 +148,13 @@ class HarnessTask:
             first = samples[0]["filter"]
             values = [float(x[metric]) for x in samples if x["filter"] == first and metric in x]
             values = [one for one in values if not math.isnan(one)]
-            parts += [Outcomes(name, metric, values, fmean(values))] if values else []
+            parts += [TaskOutcomes(name, metric, values, fmean(values))] if values else []
             keys.add(f"{metric},{first}")
         overall = report["results"].get(self.name, {}).get(keys.pop())
         if self.name in tasks or keys or overall is None:
             return parts
         pooled = [value for one in parts for value in one.values]
-        return [Outcomes(self.name, parts[0].metric, pooled, float(overall))]
+        return [TaskOutcomes(self.name, parts[0].metric, pooled, float(overall))]
 
 
 def _metric(name: str, task: Any) -> str:

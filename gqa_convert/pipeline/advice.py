@@ -7,7 +7,7 @@ from pathlib import Path
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.manifest import Manifest
-from gqa_convert.options import Convert, Inspect, Location, Measuring
+from gqa_convert.options import Convert, EvalOptions, Inspect, Location
 from gqa_convert.plan import CheckPlan
 from gqa_convert.planning import durations
 from gqa_convert.planning.origins import location_of
@@ -18,7 +18,7 @@ _FIRST_UPTRAINING = 2 * 10**6
 _SMALL_MODEL = 500 * 10**6
 
 
-def output_notes(manifest: Manifest, options: Measuring, passed: bool) -> list[str]:
+def output_notes(manifest: Manifest, options: EvalOptions, passed: bool) -> list[str]:
     if not manifest.merged and not manifest.learned:
         return ["No heads were merged, so this is the source's function in a new folder."]
     notes, quality = [], manifest.quality
@@ -49,7 +49,7 @@ def quantising(options: Inspect, model: Model, cache_dtype: str) -> NextCommand:
 
 
 def after_measuring(
-    options: Measuring,
+    options: EvalOptions,
     model: Model,
     manifest: Manifest,
     quality: Quality | None,

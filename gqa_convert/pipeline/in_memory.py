@@ -26,7 +26,7 @@ _FEWEST_CHARACTERS = 200
 
 
 @dataclass
-class Inputs:
+class StagedInputs:
     """A call's arguments, with a path in place of each object."""
 
     arguments: dict[str, Any]
@@ -49,10 +49,10 @@ class Inputs:
 
 
 @contextmanager
-def as_files(arguments: Mapping[str, Any], needs_tokenizer: bool) -> Iterator[Inputs]:
+def as_files(arguments: Mapping[str, Any], needs_tokenizer: bool) -> Iterator[StagedInputs]:
     """Nothing is written before `save`, so that a wrong option is refused first."""
     with ExitStack() as stack:
-        inputs = Inputs(dict(arguments), stack)
+        inputs = StagedInputs(dict(arguments), stack)
         tokenizer = inputs.arguments.pop("tokenizer", None)
         loaded = [key for key in _MODELS if hasattr(arguments.get(key), "save_pretrained")]
         if tokenizer is not None and not (loaded and hasattr(tokenizer, "save_pretrained")):
@@ -126,7 +126,7 @@ def _are_texts(items: list[Any]) -> bool:
     return True
 
 
-def _place(corpus: Any, column: str, inputs: Inputs) -> Any:
+def _place(corpus: Any, column: str, inputs: StagedInputs) -> Any:
     if _is_dataset(corpus, "DatasetDict") and "train" in corpus:
         corpus = corpus["train"]
     if _is_dataset(corpus, "Dataset"):

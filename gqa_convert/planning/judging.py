@@ -11,7 +11,7 @@ from gqa_convert.checkpoint.documents import digest
 from gqa_convert.checkpoint.manifest import Manifest, manifests_of
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.data.files import DataFiles, find_data
-from gqa_convert.options import Job, Measuring
+from gqa_convert.options import EvalOptions, Job
 from gqa_convert.plan import CheckPlan, EvalLengths
 from gqa_convert.planning.origins import data_origin
 from gqa_convert.planning.resources import decoding_bytes
@@ -53,7 +53,7 @@ def scored_tokens(text: TextSource, lengths: EvalLengths) -> torch.Tensor:
     return torch.cat([windows.flatten(), text.validation_tokens(lengths.context)])
 
 
-def with_tasks(check: CheckPlan, options: Measuring, model: Model) -> tuple[CheckPlan, int]:
+def with_tasks(check: CheckPlan, options: EvalOptions, model: Model) -> tuple[CheckPlan, int]:
     """Also returns the memory that they need."""
     if not options.task:
         return check, 0

@@ -19,7 +19,7 @@ class Table:
         return cls(list(rows[-1]), [[row.get(key, "") for key in rows[-1]] for row in rows], labels)
 
 
-class Command(str):
+class ShellCommand(str):
     """A line to paste into a shell."""
 
 
@@ -44,7 +44,7 @@ def markdown(blocks: Iterable[Block]) -> str:
         return f"| {' | '.join(cells)} |"
 
     def one(block: Block) -> str:
-        if isinstance(block, Command):
+        if isinstance(block, ShellCommand):
             return "\n".join(f"    {line}" for line in printable(block).split("\n"))
         if isinstance(block, str):
             return escaped(block)

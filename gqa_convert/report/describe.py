@@ -3,7 +3,7 @@
 from functools import singledispatch
 
 from gqa_convert import results
-from gqa_convert.report.blocks import Block, Command, Table, duration, figure, scaled
+from gqa_convert.report.blocks import Block, ShellCommand, Table, duration, figure, scaled
 from gqa_convert.report.inspection import inspection_blocks
 from gqa_convert.report.quality import details, gate_table, quality_table, task_table, verdict_line
 from gqa_convert.report.sweep import sweep_blocks
@@ -18,7 +18,7 @@ def next_step(result: object) -> list[Block]:
     if not isinstance(result, results.Result) or not (step := result.next_command):
         return []
     time = f"roughly {duration(step.seconds)} on {step.machine}"
-    return [f"Next, {step.purpose} ({time}):", Command(step.command)]
+    return [f"Next, {step.purpose} ({time}):", ShellCommand(step.command)]
 
 
 @singledispatch

@@ -9,7 +9,7 @@ from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
-from gqa_convert.report.blocks import Block, Command, Table, printable
+from gqa_convert.report.blocks import Block, ShellCommand, Table, printable
 from gqa_convert.report.describe import describe
 
 _TEXT_WIDTH = 100
@@ -32,7 +32,7 @@ def renderable(block: Block) -> Any:
 def print_blocks(blocks: Iterable[Block], console: Console) -> None:
     for block in blocks:
         # A command must stay on one line to be copied.
-        whole = isinstance(block, Command) or not console.is_terminal
+        whole = isinstance(block, ShellCommand) or not console.is_terminal
         console.print(renderable(block), soft_wrap=whole and not isinstance(block, Table))
 
 
@@ -61,7 +61,9 @@ def as_html(result: object) -> str:
             body = "".join(row(cells, "td", block.labels) for cells in block.rows)
             return f"<table>{row(block.header, 'th', block.labels)}{body}</table>"
         return (
-            f"<pre>{text(block)}</pre>" if isinstance(block, Command) else f"<p>{text(block)}</p>"
+            f"<pre>{text(block)}</pre>"
+            if isinstance(block, ShellCommand)
+            else f"<p>{text(block)}</p>"
         )
 
     # These classes keep a notebook from reading the text between dollar signs as TeX.

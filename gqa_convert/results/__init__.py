@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from gqa_convert.results.display import Displayed
+from gqa_convert.results.display import DisplayMixin
 from gqa_convert.results.quality import Gate as Gate
 from gqa_convert.results.quality import Needle as Needle
 from gqa_convert.results.quality import PositionKL as PositionKL
@@ -23,7 +23,7 @@ class NextCommand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Displayed):
+class Result(DisplayMixin):
     next_command: NextCommand | None = None
 
     def to_json(self) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Displayed:
+class DisplayMixin:
     def __init_subclass__(cls) -> None:
         # `dataclass` writes its own into any class that has none.
-        cls.__repr__ = Displayed.__repr__  # type: ignore[method-assign]
+        cls.__repr__ = DisplayMixin.__repr__  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         from gqa_convert.report import rendering

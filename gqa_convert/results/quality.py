@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gqa_convert.results.display import Displayed
+from gqa_convert.results.display import DisplayMixin
 
 Verdict = Literal["close", "degraded", "collapsed"]
 
@@ -43,7 +43,7 @@ class TaskScore:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quality(Displayed):
+class Quality(DisplayMixin):
     """Figures that need a reference are None without one."""
 
     text: str
