@@ -35,7 +35,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower().replace("`", ""))
-            assert anchor in [one.replace(" ", "-") for one in headings]
+            assert anchor in [one.replace(" ", "-").replace(".", "") for one in headings]
     for line in re.findall(r"(?m)^gqa-convert (.*)", "".join(blocks(page, "sh"))):
         name, *words = shlex.split(line, comments=True)
         assert typer.main.get_command(app).commands[name].make_context(name, words).params
