@@ -9,7 +9,7 @@ from gqa_convert.cli.screen import listener
 
 MODEL = "EleutherAI/pythia-160m"
 
-with gqa_convert.listening(listener()):
+with gqa_convert.listening(listener(None)):
     results = {}
     for method in ("mean", "fit"):
         out = f"out/pythia-160m-{method}"
