@@ -5,6 +5,8 @@ from loopback_hub import LoopbackHub
 from tiny import prose, save_tiny
 
 import gqa_convert
+from gqa_convert.checkpoint.source import open_source
+from gqa_convert.data.tokenizer import Tokenizer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -44,6 +46,16 @@ def fitted(llama, text, tmp_path_factory):
     out = tmp_path_factory.mktemp("models") / "fitted"
     gqa_convert.convert(llama, out, kv_heads=2, data=[text], calibration_tokens=4096)
     return out
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("chat") / "model", "llama", chat=True)
+
+
+@pytest.fixture(scope="module")
+def tokens(chatty):
+    return Tokenizer(open_source(chatty))
 
 
 @pytest.fixture

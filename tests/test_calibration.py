@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tiny import save_tiny
 
 from gqa_convert import RefusedError
 from gqa_convert.architectures.model import open_model
@@ -10,17 +9,7 @@ from gqa_convert.checkpoint.source import open_source
 from gqa_convert.data import sampling
 from gqa_convert.data.calibration import calibration_set
 from gqa_convert.data.mixture import MixtureDataset, MixturePlan
-from gqa_convert.data.tokenizer import Tokenizer, TokenSampler
-
-
-@pytest.fixture(scope="module")
-def chatty(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("chat") / "model", "llama", chat=True)
-
-
-@pytest.fixture(scope="module")
-def tokens(chatty):
-    return Tokenizer(open_source(chatty))
+from gqa_convert.data.tokenizer import TokenSampler
 
 
 def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_path):

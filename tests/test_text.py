@@ -8,7 +8,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from tiny import process, prose, save_tiny
+from tiny import process, prose
 
 import gqa_convert
 from gqa_convert import RefusedError
@@ -20,16 +20,6 @@ from gqa_convert.data.tokenizer import Tokenizer
 
 ROWS = ['One, "two"; three.', "NA", "第二行\nwith a break", "007"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-
-
-@pytest.fixture(scope="module")
-def chatty(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("chat") / "model", "llama", chat=True)
-
-
-@pytest.fixture(scope="module")
-def tokens(chatty):
-    return Tokenizer(open_source(chatty))
 
 
 def read(path, tokens, column=None):

@@ -10,12 +10,12 @@ from gqa_convert.checkpoint.manifest import Manifest
 from gqa_convert.options import Convert, EvalOptions, Inspect, Location
 from gqa_convert.plan import CheckPlan
 from gqa_convert.planning import durations
+from gqa_convert.planning.budgets import is_small
 from gqa_convert.planning.origins import location_of
 from gqa_convert.results import NextCommand, Quality
 from gqa_convert.validation import flag
 
 _FIRST_UPTRAINING = 2 * 10**6
-_SMALL_MODEL = 500 * 10**6
 
 
 def output_notes(manifest: Manifest, options: EvalOptions, passed: bool) -> list[str]:
@@ -38,8 +38,7 @@ def converting(options: Inspect, model: Model, target: ModelSpec) -> NextCommand
     out = f"{Path(model.source.name).name}-kv{target.kv_heads}" + f"x{target.head_dim}" * wide
     words = ["convert", options.model, out, "--kv-heads", target.kv_heads]
     words += ["--head-dim", target.head_dim] * wide + _repeated(options, "revision")
-    small = model.parameters < _SMALL_MODEL
-    passes = durations.SMALL_CONVERT_PASSES if small else durations.CONVERT_PASSES
+    passes = durations.SMALL_CONVERT_PASSES if is_small(model) else durations.CONVERT_PASSES
     return _command("convert it", words, model, passes, None)
 
 

@@ -23,6 +23,10 @@ CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
 _SMALL_MODEL = 500 * 10**6
 
 
+def is_small(model: Model) -> bool:
+    return model.parameters < _SMALL_MODEL
+
+
 def default_context(spec: ModelSpec) -> int:
     return min(spec.positions, CONTEXT_CAP)
 
@@ -41,7 +45,7 @@ def eval_lengths(
 
 
 def plan_fit(model: Model, effort: Effort, tokens: int | None, check: CheckPlan) -> FitPlan:
-    usual, epochs = _BUDGETS[effort][model.parameters >= _SMALL_MODEL]
+    usual, epochs = _BUDGETS[effort][not is_small(model)]
     mixture = plan_mixture(model, tokens or usual, check.lengths.seq_len, check)
     return FitPlan(mixture, epochs, effort != "quick", check)
 
