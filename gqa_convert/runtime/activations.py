@@ -102,6 +102,12 @@ class ActivationCache:
 class Batch:
     tokens: Tensor  # (B, T)
     positions: Tensor | None = None  # (1, T), where they are not 0, 1, 2 and so on
+    mask: Tensor | None = None  # (B, T): the tokens whose prediction counts, where not all do
+
+    @property
+    def scored(self) -> int:
+        """How many predictions a loss sums. Nothing predicts the first token of a row."""
+        return self.tokens[:, 1:].numel() if self.mask is None else int(self.mask[:, 1:].sum())
 
 
 def embed(

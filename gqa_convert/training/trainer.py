@@ -139,7 +139,7 @@ class Trainer:
         batches = [
             dataset[i] for i in range(first, min(first + state.windows_per_step, len(dataset)))
         ]
-        scored = sum(batch.tokens[:, 1:].numel() for batch in batches)
+        scored = max(sum(batch.scored for batch in batches), 1)
         own = batches[accelerator.process_index :: accelerator.num_processes]
         # Gradients are averaged over processes. One with no window still has to join that.
         scale = accelerator.num_processes / scored if own else 0.0
