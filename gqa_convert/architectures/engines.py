@@ -64,7 +64,7 @@ def engine_notes(spec: ModelSpec, model: Model) -> list[str]:
             f"Not every engine reads a head_dim for {source_type}, so the output is rewritten "
             f"exactly as a {family.model_type} model."
         )
-    if spec.head_dim > model.spec.head_dim:
+    if spec.is_wider_than(model.spec):
         notes.append(
             "Wider heads add arithmetic to attention. They save memory, but on a CPU they can "
             "decode more slowly than the source: compare the two with `gqa-convert bench`."
@@ -90,7 +90,7 @@ def engine_limits(spec: ModelSpec, source: ModelSpec) -> list[str]:
         limits.append(
             "transformers: use 5.25 or later; 5.23 caches falcon's K and V per query head."
         )
-    wide = spec.head_dim > source.head_dim
+    wide = spec.is_wider_than(source)
     if name == "phi" and wide:
         limits.append(
             "llama.cpp and Ollama cannot load phi with wider heads, and vLLM is not known to. "

@@ -14,7 +14,7 @@ def key_layout(
     old, new = score_spec(source, source_spec), score_spec(target, target_spec)
     if old and new:
         return KeyLayout.between(old, new, source_spec.positions)
-    if source_spec.head_dim != target_spec.head_dim:
+    if target_spec.is_wider_than(source_spec):
         raise GqaError(
             f"This transformers has no single RoPE table for {source_spec.family.model_type}.",
             "Convert without --head-dim.",

@@ -34,7 +34,7 @@ def output_notes(manifest: Manifest, options: EvalOptions, passed: bool) -> list
 
 
 def converting(options: Inspect, model: Model, target: ModelSpec) -> NextCommand:
-    wide = target.head_dim != model.spec.head_dim
+    wide = target.is_wider_than(model.spec)
     out = f"{Path(model.source.name).name}-kv{target.kv_heads}" + f"x{target.head_dim}" * wide
     words = ["convert", options.model, out, "--kv-heads", target.kv_heads]
     words += ["--head-dim", target.head_dim] * wide + _repeated(options, "revision")

@@ -85,7 +85,7 @@ def plan_sweep(options: Sweep) -> Plan:
     plan = _empty_plan("sweep", options, [model], targets, data)
     out, counts = (
         plan.destination.out,
-        [one.kv_heads for one in targets if one.head_dim == model.spec.head_dim],
+        [one.kv_heads for one in targets if not one.is_wider_than(model.spec)],
     )
     if (
         plan.destination.work.exists()
@@ -101,7 +101,7 @@ def plan_sweep(options: Sweep) -> Plan:
 def as_convert(sweep: Plan, target: ModelSpec) -> Plan:
     """The `convert` that makes one of a sweep's models, which that model's manifest records."""
     settings = sweep.fingerprint.settings | {"kv_heads": target.kv_heads}
-    if target.head_dim != sweep.model.spec.head_dim:
+    if target.is_wider_than(sweep.model.spec):
         settings["head_dim"] = target.head_dim
     fingerprint = replace(sweep.fingerprint, command="convert", settings=settings)
     model = sweep.model.in_class_of(target)

@@ -165,4 +165,4 @@ def sweep_shapes(
     if not plains:
         raise RefusedError(f"{model.source.name} has one KV head.", "There is nothing to sweep.")
     best = [best_shape(model, cache_share(model, one), method, custom_code)[0] for one in plains]
-    return plains + [one for one in best if one.head_dim != model.spec.head_dim]
+    return plains + [one for one in best if one.is_wider_than(model.spec)]

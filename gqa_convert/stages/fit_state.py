@@ -25,7 +25,7 @@ class FitState:
     source: ModelSpec
 
     def label(self, target: ModelSpec) -> str:
-        wide = target.head_dim != self.source.head_dim
+        wide = target.is_wider_than(self.source)
         return f"{target.kv_heads}x{target.head_dim}" if wide else str(target.kv_heads)
 
     def _block(self, layer: int, target: ModelSpec) -> Path:
