@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gqa_convert.architectures.spec import ModelSpec
     from gqa_convert.checkpoint.destination import Destination
     from gqa_convert.checkpoint.manifest import Manifest
+    from gqa_convert.data.files import DataFiles
     from gqa_convert.data.mixture import MixturePlan
     from gqa_convert.data.text_source import TextSource
     from gqa_convert.evaluation.tasks import Task
@@ -96,6 +97,7 @@ class Plan:
     merge: PoolPlan | FitPlan | None = None
     distill: DistillPlan | None = None
     check: CheckPlan | None
+    eval_data: Sequence[DataFiles] = ()
     gates: Mapping[str, float]
     rejects_collapse: bool = False
     needs: Needs

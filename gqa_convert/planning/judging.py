@@ -10,7 +10,7 @@ from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.documents import digest
 from gqa_convert.checkpoint.manifest import Manifest, manifests_of
 from gqa_convert.checkpoint.source import Source
-from gqa_convert.data.files import DataFiles, find_data
+from gqa_convert.data.files import DataFiles
 from gqa_convert.options import EvalOptions, Job
 from gqa_convert.plan import CheckPlan, EvalLengths
 from gqa_convert.planning.origins import data_origin
@@ -23,21 +23,15 @@ if TYPE_CHECKING:
     from gqa_convert.data.tokenizer import Tokenizer
 
 
-def find_eval_data(options: Job) -> list[DataFiles]:
-    return [find_data(one, "--eval-data") for one in options.eval_data]
-
-
 def judged_lengths(lengths: EvalLengths, options: Job) -> EvalLengths:
     return replace(lengths, windows=options.windows or lengths.windows)
 
 
 def eval_text(
-    options: Job, tokenizer: Tokenizer, sources: Sequence[Source]
+    data: Sequence[DataFiles], column: str | None, tokenizer: Tokenizer, sources: Sequence[Source]
 ) -> Callable[[Sequence[Manifest]], TextSource] | None:
     """Makes the text of `--eval-data`, less what the sources and any further models learned."""
     from gqa_convert.data.text_source import corpus_source
-
-    data, column = find_eval_data(options), options.text_column
 
     def text(more: Sequence[Manifest]) -> TextSource:
         return corpus_source(data, column, tokenizer, manifests_of(sources), False, outputs=more)
@@ -67,8 +61,8 @@ def with_tasks(check: CheckPlan, options: EvalOptions, model: Model) -> tuple[Ch
     return replace(check, tasks=find_tasks(options.task, options.task_limit, fetch)), memory
 
 
-def measurement_of(check: CheckPlan, options: Job) -> str | None:
+def measurement_of(check: CheckPlan, data: Sequence[DataFiles], options: Job) -> str | None:
     """Tells one way of judging from another. None is the usual one."""
-    texts = [(x.name, x.identity, x.contents) for x in map(data_origin, find_eval_data(options))]
+    texts = [(x.name, x.identity, x.contents) for x in map(data_origin, data)]
     chosen = (texts, options.windows, [one.identity for one in check.tasks])
     return digest(chosen) if any(chosen) else None

@@ -117,7 +117,8 @@ def _empty_plan(
 ) -> Plan:
     sources = [one.source for one in models]
     destination = Destination(Path(options.out).expanduser().resolve(), options.overwrite)
-    texts = [file for one in (*data, *judging.find_eval_data(options)) for file in one.files]
+    eval_data = [find_data(one, "--eval-data") for one in options.eval_data]
+    texts = [file for one in (*data, *eval_data) for file in one.files]
     tasks = [path for one in options.task if (path := Path(one).expanduser()).is_file()]
     destination.check_apart_from([one.store.folder for one in sources], [*texts, *tasks])
     download = sum(one.download_bytes for one in sources)
@@ -125,6 +126,7 @@ def _empty_plan(
         model=models[0],
         targets=targets,
         check=None,
+        eval_data=eval_data,
         gates=options.gates,
         needs=Needs(download_bytes=download, disk_bytes=0, memory_bytes=0),
         fingerprint=Fingerprint.of(command, options, sources, data),
@@ -213,7 +215,7 @@ def _with_check(
             Tokenizer(other.source).require_same_as(tokenizer)
     own = Tokenizer(model.source) if options.eval_data and reader is not model else tokenizer
     eval_text, scored = (
-        judging.eval_text(options, own, sources),
+        judging.eval_text(plan.eval_data, options.text_column, own, sources),
         judging.judged_lengths(lengths, options),
     )
     apart = eval_text([]) if eval_text else None
@@ -228,7 +230,7 @@ def _with_check(
         text.require(scored.held_out, 0, scored.seq_len)
     closing = replace(check, text=apart or text, lengths=scored, eval_text=eval_text)
     closing, memory = judging.with_tasks(closing, options, model)
-    closing = replace(closing, measurement=judging.measurement_of(closing, options))
+    closing = replace(closing, measurement=judging.measurement_of(closing, plan.eval_data, options))
     return _needing(plan, 0, memory, check=closing, unjudged=missing is not None), check
 
 
@@ -238,7 +240,7 @@ def first_rows(plan: Plan, options: Job) -> list[str]:
         return []
     from gqa_convert.data.corpus import first_document
 
-    named = {"--data": plan.fingerprint.data, "--eval-data": judging.find_eval_data(options)}
+    named = {"--data": plan.fingerprint.data, "--eval-data": plan.eval_data}
     return [
         f"{name} starts with {first_document(one, options.text_column, plan.check.text.tokenizer)}"
         for name, corpora in named.items()
