@@ -10,6 +10,7 @@ from lm_eval import evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from test_claims import card_of
+from test_reference_cache import watched
 from test_work import Interrupter
 from tiny import cli, load, prose, read_json, same_weights, tiny_tokenizer
 
@@ -170,7 +171,7 @@ def test_other_judging_reuses_the_model_and_measures_again(
     published = json.dumps(manifest_to_publish(open_source(out)).to_json())
     assert read_json(out / "gqa_convert.json")["measurement"] not in published
     assert str(tmp_path) not in published
-    with gqa_convert.listening(Interrupter("Running the reference", 0)):
+    with gqa_convert.listening(Interrupter("Running the model", 0)):
         assert gqa_convert.run(tmp_path / "r.yaml").quality == quality
     other.write_text(prose(3000, seed=10))
     assert run(keys).kl != quality.kl
@@ -219,3 +220,28 @@ def test_a_dry_run_shows_the_first_row_only_in_its_notes(words, pooled, out, tmp
     result = json.loads(cli(words[0], pooled, out, *words[1:], *flags).stdout)
     assert "--data starts with rows.jsonl, row 1" in result["notes"][-1]
     assert "Secret" in result.pop("notes")[-1] and "Secret" not in json.dumps(result)
+
+
+def test_a_references_task_scores_are_kept_until_the_task_changes(
+    llama, pooled, text, files, manager, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GQA_CONVERT_CACHE", str(tmp_path))
+    options = {"reference": llama, "data": text, "windows": 1, "task_limit": 6}
+
+    def measure():
+        places = ["both", "written", files / "choices.jsonl"]
+        result, stages = watched(gqa_convert.evaluate, pooled, task=places, **options)
+        return result.tasks, stages.count("Tasks, llama")
+
+    first, runs = measure()
+    assert runs and measure() == (first, 0)
+    load_tasks = manager.load
+
+    def edited(names):
+        found = load_tasks(names)
+        if task := found["tasks"].get("written"):
+            task.dataset["train"] = task.dataset["train"].select(range(1, 8))
+        return found
+
+    monkeypatch.setattr(manager, "load", edited)
+    assert measure()[1] == 1

@@ -59,6 +59,7 @@ def test_a_sweep_runs_the_source_once_for_any_number_of_counts(llama, text, tmp_
     monkeypatch.setattr(LazyModel, "load", counting)
     for counts in ([2], [2, 1]):
         loads.append(0)
+        monkeypatch.setenv("GQA_CONVERT_CACHE", str(tmp_path / f"cache{len(counts)}"))
         gqa_convert.sweep(
             llama, tmp_path / str(counts), kv_heads=counts, data=[text], calibration_tokens=1024
         )

@@ -32,6 +32,11 @@ def file_hashes(paths: Iterable[Path]) -> list[str]:
         return list(pool.map(_file_hash, paths))
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _file_hash(path: Path) -> str:
     status, now = path.stat(), time.time_ns()
     # Unlike the modification time, the change time cannot be set back by a copy or an editor.
@@ -39,8 +44,7 @@ def _file_hash(path: Path) -> str:
     large = status.st_size >= _WORTH_REMEMBERING
     if large and (known := recall("hashes", key)):
         return known
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+    found = sha256(path)
     # An edit within the clock tick of the last one would leave the key as it is.
     if large and now - status.st_ctime_ns > _CLOCK_TICK_NS:
         remember("hashes", key, found)

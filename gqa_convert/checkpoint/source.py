@@ -83,6 +83,10 @@ class Source:
         return digest(_computation(self.config), self.index, hashes)
 
     @property
+    def companions_hash(self) -> str:
+        return digest(file_hashes(path for path in self._files if path.name not in self.shards))
+
+    @property
     def _files(self) -> list[Path]:
         names = [*self.shards, *companion_names(self.store.names)]
         return [path for name in names if (path := self.store.folder / name).is_file()]

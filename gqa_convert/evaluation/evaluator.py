@@ -1,10 +1,10 @@
 """Measures models against one reference, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Protocol
 
@@ -14,10 +14,11 @@ from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.manifest import manifests_of
 from gqa_convert.checkpoint.tensors import Checkpoint
+from gqa_convert.evaluation.reference_cache import ReferenceCache
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.suite import EvalSuite, build_suite
 from gqa_convert.evaluation.summary import quality_of
-from gqa_convert.evaluation.tasks import TaskOutcomes
+from gqa_convert.evaluation.tasks import Task, TaskOutcomes
 from gqa_convert.plan import CheckPlan
 from gqa_convert.results import Quality
 from gqa_convert.runtime.activations import (
@@ -41,34 +42,35 @@ class Evaluator:
     def __init__(
         self,
         suite: EvalSuite,
-        reference: Checkpoint | None,
+        reference: Model | None,
         device: torch.device,
         store: ActivationStore,
     ) -> None:
         self._suite = suite
         self._device = device
         self._store = store
-        self._reference = [self._run(reference, allow_nonfinite=False)] if reference else []
+        self._reference = [self._reference_run(reference)] if reference else []
 
-    def _run(
-        self, checkpoint: Checkpoint, allow_nonfinite: bool, cache_dtype: str | None = None
-    ) -> tuple[LazyModel, ActivationCache]:
-        name = "Running the model" if allow_nonfinite else "Running the reference"
-        network = LazyModel(checkpoint, self._device, allow_nonfinite=allow_nonfinite)
-        name += f" with its cache in {cache_dtype}" if cache_dtype else ""
-        quantise_cache(network, cache_dtype)
+    def _reference_run(self, reference: Model) -> tuple[LazyModel, ActivationCache]:
+        network, states = LazyModel(reference.as_saved, self._device), ActivationCache(self._store)
+        known = ReferenceCache(reference, self._device)
+        if not known.load_states(self._suite, network.dtype, states):
+            states.clear()
+            states = self._run(network, "Running the reference")
+            known.save_states(self._suite, network.dtype, states)
+        return network, states
+
+    def _run(self, network: LazyModel, name: str) -> ActivationCache:
         batches = [item.batch for item in self._suite.items]
         with progress.task(name, self._suite.tokens * len(network.blocks)) as advance:
-            return network, final_states(network, batches, self._store, advance)
+            return final_states(network, batches, self._store, advance)
 
     def measure(self, checkpoint: Checkpoint, cache_dtype: str | None = None) -> Quality:
-        runs, items = (
-            [
-                self._run(checkpoint, allow_nonfinite=True, cache_dtype=cache_dtype),
-                *self._reference,
-            ],
-            self._suite.items,
+        ours = quantise_cache(
+            LazyModel(checkpoint, self._device, allow_nonfinite=True), cache_dtype
         )
+        name = "Running the model" + (f" with its cache in {cache_dtype}" if cache_dtype else "")
+        runs, items = [(ours, self._run(ours, name)), *self._reference], self._suite.items
         with ExitStack() as stack:
             for network, _ in runs:
                 stack.enter_context(network.loaded(OUTER))
@@ -88,8 +90,8 @@ def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterato
     suite = build_suite(
         check.text, check.lengths, long_scored or check.lengths.held_out, check.seed
     )
-    reference = check.reference.fetched().as_saved if check.reference else None
-    theirs = cache(lambda: _outcomes(check, check.reference, None) if check.reference else [])
+    reference = check.reference.fetched() if check.reference else None
+    theirs = cache(lambda: _reference_outcomes(check, reference) if reference else [])
     with open_activation_store(scratch, check.device) as store:
         evaluator = Evaluator(suite, reference, check.device, store)
 
@@ -99,7 +101,8 @@ def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterato
             share = check.text.learned_share(lengths.windows, lengths.seq_len, manifests)
             # Staying close to a stand-in says nothing about the original, but collapsing does.
             unknown = check.missing_original and quality.verdict != "collapsed"
-            pairs = zip_longest(_outcomes(check, model, cache_dtype), theirs())
+            outcomes = _outcomes(check.tasks, model, check.device, cache_dtype)
+            pairs = zip_longest(chain(*outcomes), theirs())
             return replace(
                 quality,
                 learned_share=share,
@@ -111,16 +114,29 @@ def evaluating(check: CheckPlan, scratch: Path, long_scored: int = 0) -> Iterato
         yield measure
 
 
-def _outcomes(check: CheckPlan, model: Model, cache_dtype: str | None) -> list[TaskOutcomes]:
+def _reference_outcomes(check: CheckPlan, reference: Model) -> list[TaskOutcomes]:
+    known = ReferenceCache(reference, check.device)
+    found = [known.load_outcomes(task) for task in check.tasks]
+    missing = [index for index, one in enumerate(found) if one is None]
+    computed = _outcomes([check.tasks[index] for index in missing], reference, check.device, None)
+    for index, outcomes in zip(missing, computed, strict=True):
+        known.save_outcomes(check.tasks[index], outcomes)
+        found[index] = outcomes
+    return [one for outcomes in found for one in outcomes or ()]
+
+
+def _outcomes(
+    tasks: Sequence[Task], model: Model, device: torch.device, cache_dtype: str | None
+) -> list[list[TaskOutcomes]]:
     """Only one whole model is in memory at a time."""
-    if not check.tasks:
+    if not tasks:
         return []
     from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
 
-    whole, found = HarnessModel(model.fetched(), check.device, cache_dtype), []
-    for task in check.tasks:
+    whole, found = HarnessModel(model.fetched(), device, cache_dtype), []
+    for task in tasks:
         with harness_defaults():
-            found += task.run(whole)
+            found.append(task.run(whole))
     del whole
     release_memory()
     return found

@@ -31,6 +31,11 @@ class EvalBatch:
     scored: Tensor  # (B, T): whether the prediction of this token is wanted
     stops: tuple[int, ...] = ()  # tokens whose total probability is wanted too
 
+    @property
+    def predicting(self) -> Tensor:
+        """(B, T): whether this token's hidden state predicts a scored one."""
+        return self.scored.roll(-1, 1)
+
 
 @dataclass(frozen=True)
 class EvalSuite:

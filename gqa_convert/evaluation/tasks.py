@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,10 @@ class FileTask:
     def identity(self) -> str:
         return digest(self.name, [*map(astuple, self.examples)])
 
+    @property
+    def contents(self) -> str:
+        return self.identity
+
     def run(self, model: HarnessModel) -> list[TaskOutcomes]:
         from lm_eval.api.instance import Instance
 
@@ -109,6 +114,21 @@ class HarnessTask:
         return digest(self.name, self.limit)
 
     @cached_property
+    def contents(self) -> str:
+        """Also changes with the task's definition and its data."""
+        from gqa_convert.evaluation.harness_model import harness_defaults
+
+        hashed = hashlib.sha256(self.identity.encode())
+        with harness_defaults():
+            for task in self.loaded["tasks"].values():
+                shots = task.fewshot_docs() if task.get_config("num_fewshot") else None
+                for one in chain(
+                    [task.dump_config()], islice(task.eval_docs, self.limit), shots or ()
+                ):
+                    hashed.update(repr(one).encode())
+        return hashed.hexdigest()
+
+    @cached_property
     def loaded(self) -> dict[str, Any]:
         """Its tasks with their data, which the first use downloads."""
         from gqa_convert.evaluation.harness_model import harness_defaults
@@ -127,6 +147,7 @@ class HarnessTask:
                 why = "runs code that the model writes" if unsafe else "is not only text"
                 raise RefusedError(f"The task {name} {why}.", "Run it in lm_eval itself.")
             _metric(name, task)
+            task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
         return found
 
     def run(self, model: HarnessModel) -> list[TaskOutcomes]:
@@ -135,7 +156,6 @@ class HarnessTask:
 
         tasks = self.loaded["tasks"]
         for task in tasks.values():
-            task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
         try:
             report = evaluate(model, self.loaded, limit=self.limit, bootstrap_iters=0)
