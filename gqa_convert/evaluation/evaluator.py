@@ -27,6 +27,7 @@ from gqa_convert.runtime.activations import (
     final_states,
     open_activation_store,
 )
+from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.hardware import release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.quantised_cache import quantise_cache
@@ -62,7 +63,10 @@ class Evaluator:
 
     def _run(self, network: LazyModel, name: str) -> ActivationCache:
         batches = [item.batch for item in self._suite.items]
-        with progress.task(name, self._suite.tokens * len(network.blocks)) as advance:
+        with (
+            progress.task(name, self._suite.tokens * len(network.blocks)) as advance,
+            attention_by_products(self._device, network.dtype),
+        ):
             return final_states(network, batches, self._store, advance)
 
     def measure(self, checkpoint: Checkpoint, cache_dtype: str | None = None) -> Quality:

@@ -17,6 +17,7 @@ from gqa_convert.errors import GqaError
 from gqa_convert.evaluation.suite import EvalBatch, EvalSuite
 from gqa_convert.evaluation.tasks import Task, TaskOutcomes
 from gqa_convert.runtime.activations import ActivationCache
+from gqa_convert.runtime.cpu_attention import products_are_faster
 from gqa_convert.runtime.hardware import compute_dtype
 
 _LIBRARIES = ("gqa-convert", "torch", "transformers")
@@ -40,7 +41,10 @@ class ReferenceCache:
         kernels = (
             (torch.cuda.get_device_capability(device), torch.backends.cuda.matmul.fp32_precision)
             if device.type == "cuda"
-            else torch.backends.cpu.get_cpu_capability()
+            else (
+                torch.backends.cpu.get_cpu_capability(),
+                products_are_faster(device, torch.bfloat16),
+            )
         )
         dtype = compute_dtype(self._reference.checkpoint.dtype, device)
         versions = [*map(version, _LIBRARIES)]

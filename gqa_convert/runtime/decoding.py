@@ -10,33 +10,40 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from gqa_convert.library_internals import packed_linear
 from gqa_convert.progress import Tick
+from gqa_convert.runtime.cpu_attention import attention_by_products, products_are_faster
+
+_GROWTH = 32  # matrix products read a whole buffer, so little of it should be empty
 
 
 class PreallocatedLayer(DynamicLayer):
-    """Hands attention only the filled part of a fixed buffer.
+    """Hands attention only the filled part of a buffer.
 
     transformers' dynamic cache copies itself at every step. Its static one makes attention read
     the empty part too, under a mask that rules out the fastest kernels.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, growth: int) -> None:
+        """The buffer holds a multiple of `growth` tokens, and zeros where it is not filled."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.capacity = capacity
+        self.growth = growth
         self.length = 0
         self.buffers: list[Tensor] = []
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        new = (key_states, value_states)
+        new, end = (key_states, value_states), self.length + key_states.shape[2]
         if not self.buffers:
             self.lazy_initialization(*new)
-            self.buffers = [
-                one.new_empty(*one.shape[:2], self.capacity, one.shape[3]) for one in new
-            ]
+            self.buffers = [one[:, :, :0] for one in new]
+        if (room := self.buffers[0].shape[2]) < end:
+            size, filled = -(-end // self.growth) * self.growth, self.buffers
+            self.buffers = [one.new_zeros(*one.shape[:2], size, one.shape[3]) for one in new]
+            for buffer, states in zip(self.buffers, filled, strict=True):
+                buffer[:, :, :room] = states
         for buffer, states in zip(self.buffers, new, strict=True):
-            buffer[:, :, self.length : self.length + states.shape[2]] = states
-        return self.resize(self.length + key_states.shape[2])
+            buffer[:, :, self.length : end] = states
+        return self.resize(end)
 
     def resize(self, length: int) -> tuple[Tensor, Tensor]:
         self.length = length
@@ -45,10 +52,11 @@ class PreallocatedLayer(DynamicLayer):
 
 
 class Decoder:
-    def __init__(self, model: Any, capacity: int) -> None:
+    def __init__(self, model: Any, growth: int) -> None:
+        """The cache is allocated for this many tokens at a time."""
         self.model = model
         count = model.config.get_text_config().num_hidden_layers
-        self.layers = [PreallocatedLayer(capacity) for _ in range(count)]
+        self.layers = [PreallocatedLayer(growth) for _ in range(count)]
         accepted = inspect.signature(type(model).forward).parameters
         # transformers renamed this argument within the versions that we support.
         name = "cache" if "cache" in accepted else "past_key_values"
@@ -65,6 +73,13 @@ class Decoder:
         output = self.model(input_ids=tokens, attention_mask=mask, **self._arguments)
         logits: Tensor = output.logits[:, -1]
         return logits
+
+    def buffers_of(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
+        """None if the model has changed what the cache handed it."""
+        for layer in self.layers:
+            if layer.keys is keys and layer.values is values:
+                return layer.buffers[0], layer.buffers[1]
+        return None
 
 
 def pack_linear_layers(model: nn.Module, rows: int) -> None:
@@ -95,11 +110,13 @@ def continue_prompts(
     for row, prompt in zip(tokens, prompts, strict=True):
         row[: len(prompt)] = torch.tensor(prompt[:length])
     tokens = tokens.to(model.device)
-    decoder, fed = Decoder(model, length), 0
-    for position in range(min(map(len, prompts)), length):
-        chosen = choose(decoder.step(tokens[:, fed:position]), position)
-        tokens[:, position] = torch.where(tokens[:, position] < 0, chosen, tokens[:, position])
-        tick(len(prompts) * (position - fed))
-        fed = position
+    growth = _GROWTH if products_are_faster(model.device, model.dtype) else length
+    decoder, fed = Decoder(model, growth), 0
+    with attention_by_products(model.device, model.dtype, decoder.buffers_of):
+        for position in range(min(map(len, prompts)), length):
+            chosen = choose(decoder.step(tokens[:, fed:position]), position)
+            tokens[:, position] = torch.where(tokens[:, position] < 0, chosen, tokens[:, position])
+            tick(len(prompts) * (position - fed))
+            fed = position
     tick(len(prompts) * (length - fed))
     return tokens.cpu()
