@@ -24,11 +24,15 @@ class TrainingLoss(nn.Module):
 
     def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
         """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
+        if batch.mask is not None and not batch.scored:
+            # Data parallelism still needs a gradient for every weight, and two tokens give one.
+            surrogate, loss = self.forward(Batch(batch.tokens[:1, :2]), 0.0)
+            return surrogate, torch.zeros_like(loss)
         with torch.no_grad():
             wanted = (
                 _predicting(self._teacher, batch, False)
                 if self._teacher
-                else batch.tokens[:, 1:].flatten()
+                else _scored(batch.tokens[:, 1:], batch)
             )
         hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
         total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
@@ -83,4 +87,13 @@ def _log_probabilities(logits: Tensor) -> Tensor:
 
 
 def _predicting(network: LazyModel, batch: Batch, recompute: bool) -> Tensor:
-    return network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1].flatten(0, 1)
+    return _scored(network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1], batch)
+
+
+def _scored(values: Tensor, batch: Batch) -> Tensor:
+    """Of (B, T - 1, ...) values, the rows whose predictions count."""
+    rows = values.flatten(0, 1)
+    if batch.mask is None:
+        return rows
+    # Indices that are found on the CPU do not make a GPU wait.
+    return rows[batch.mask[:, 1:].flatten().nonzero()[:, 0].to(rows.device)]
