@@ -9,7 +9,7 @@ from gqa_convert.checkpoint.source import open_source
 from gqa_convert.data import sampling
 from gqa_convert.data.calibration import calibration_set
 from gqa_convert.data.mixture import MixtureDataset, MixturePlan
-from gqa_convert.data.tokenizer import TokenSampler
+from gqa_convert.data.tokenizer import Tokenizer, TokenSampler
 
 
 def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_path):
@@ -18,16 +18,20 @@ def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_p
             open_model(open_source(chatty)), tokens, seed, torch.device("cpu")
         )
 
-    body = samples(0).take("body", 1280)
-    assert len({tuple(row[:12].tolist()) for row in body.view(10, -1)}) == 10
-    assert tokens.decode(body.view(10, -1)[1]).startswith("[u]")
-    assert not torch.equal(body, samples(1).take("body", 1280))
-    assert not torch.equal(body, samples(0).take("head", 1280))
+    def take(seed, part, count):
+        text = samples(seed).take(part, count)
+        return torch.stack([text.tokens, text.roles])
+
+    body = take(0, "body", 1280)
+    assert len({tuple(row[:40].tolist()) for row in body[0].view(10, -1)}) == 10
+    assert tokens.decode(body[0]).startswith(("[u]", "[s]"))
+    assert not torch.equal(body, take(1, "body", 1280))
+    assert not torch.equal(body, take(0, "head", 1280))
     with monkeypatch.context() as patch:
         patch.setenv("GQA_CONVERT_CACHE", str(tmp_path))
-        assert torch.equal(samples(0).take("body", 256), body[:256])
+        assert torch.equal(take(0, "body", 384), body[:, :384])
     monkeypatch.setattr("gqa_convert.runtime.hardware.free_memory", lambda *_: 0)
-    assert torch.equal(samples(0).take("body", 1280), body)
+    assert torch.equal(take(0, "body", 1280), body)
     with pytest.raises(RefusedError, match="--data"):
         samples(2).take("body", 128)
 
@@ -35,8 +39,17 @@ def test_samples_are_seeded_cached_and_varied(chatty, tokens, monkeypatch, tmp_p
 def test_a_plain_sample_never_ends_its_document_and_a_chat_may(chatty, tokens):
     model = open_model(open_source(chatty))
     rows = sampling.ModelSamples(model, tokens, 3, torch.device("cpu")).take("body", 60 * 128)
-    ends = (rows.view(60, 128)[:, 64:] == tokens.separator[0]).sum(1)
-    assert ends[0::3].sum() == ends[2::3].sum() == 0 < ends[1::3].sum()
+    ends = (rows.tokens.view(60, 128)[:, 64:] == tokens.separator[0]).sum(1)
+    assert ends[1::2].sum() == 0 < ends[0::2].sum()
+
+
+def test_rows_of_a_base_model_differ_where_they_share_an_opening(llama):
+    source = open_source(llama)
+    samples = sampling.ModelSamples(open_model(source), Tokenizer(source), 0, torch.device("cpu"))
+    text = samples.take("body", 80 * 128)
+    rows = text.tokens.view(80, 128)
+    assert text.is_plain
+    assert len(rows[:, :2].unique(dim=0)) < len(rows[:, -20:].unique(dim=0)) == 80
 
 
 @pytest.mark.parametrize(("rotary", "recall"), [(True, "F"), (False, "R")])

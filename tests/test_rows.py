@@ -53,7 +53,7 @@ def jsonl(tmp_path):
 
 
 def read(path, tokenizer, column=None):
-    return tokenizer.decode(Corpus(find_data(path), column, tokenizer).first(10**7).tolist())
+    return tokenizer.decode(Corpus(find_data(path), column, tokenizer).first(10**7).tokens.tolist())
 
 
 def texts(path, column=None, note=lambda _: None):

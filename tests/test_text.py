@@ -23,7 +23,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 
 def read(path, tokens, column=None):
-    return tokens.decode(Corpus(find_data(path), column, tokens).first(10**7).tolist())
+    return tokens.decode(Corpus(find_data(path), column, tokens).first(10**7).tokens.tolist())
 
 
 def as_csv(header="text", **dialect):
@@ -124,7 +124,7 @@ def test_unreadable_files_name_the_cause(name, content, why, tokens, tmp_path):
 
 def test_reading_in_pieces_gives_the_whole_texts_tokens(tokens, text, monkeypatch):
     monkeypatch.setattr("gqa_convert.data.files._READ", 97)
-    assert Corpus(find_data(text), None, tokens).first(10**7).tolist() == tokens.encode(
+    assert Corpus(find_data(text), None, tokens).first(10**7).tokens.tolist() == tokens.encode(
         text.read_text()
     )
 

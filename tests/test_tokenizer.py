@@ -72,7 +72,7 @@ def test_a_rows_tools_reach_the_template(with_template, tmp_path):
     (path := tmp_path / "a.jsonl").write_text(
         json.dumps({"messages": CHAT, "tools": [{"name": "add"}]})
     )
-    tokens = Corpus(find_data(path), None, tokenizer).first(100).tolist()
+    tokens = Corpus(find_data(path), None, tokenizer).first(100).tokens.tolist()
     assert tokenizer.decode(tokens) == "add[u]Hi</s>[a]Hello</s>"
 
 

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from gqa_convert import progress
 from gqa_convert.data.documents import Document, documents, error_at
 from gqa_convert.data.fields import listed
 from gqa_convert.data.files import DataFiles
+from gqa_convert.data.roles import PLAIN, MarkedText
 from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.data.turns import TurnFormat
 from gqa_convert.errors import RefusedError
 
 HELD_OUT = 16_384
@@ -25,16 +26,21 @@ class Corpus:
     def __init__(self, data: DataFiles, column: str | None, tokenizer: Tokenizer) -> None:
         self.data = data
         self._tokenizer = tokenizer
-        self._read = array("i")
+        self._turns = TurnFormat(tokenizer)
+        self._read, self._roles = array("i"), array("B")
         self._rest = self._encoded(documents(data, column, progress.note))
 
-    def first(self, count: int) -> Tensor:
+    def first(self, count: int) -> MarkedText:
         """The first `count` tokens, or all if there are fewer."""
-        while len(self._read) < count and (ids := next(self._rest, None)) is not None:
+        while len(self._read) < count and (part := next(self._rest, None)) is not None:
+            ids, roles = part
             self._read.extend(ids)
-        part = self._read[:count]
-        return (
-            torch.frombuffer(part, dtype=torch.int32) if part else torch.empty(0, dtype=torch.int32)
+            self._roles.extend(roles or [PLAIN] * len(ids))
+        if not (tokens := self._read[:count]):
+            return MarkedText.of([], [])
+        return MarkedText(
+            torch.frombuffer(tokens, dtype=torch.int32),
+            torch.frombuffer(self._roles[:count], dtype=torch.uint8),
         )
 
     @cached_property
@@ -42,20 +48,28 @@ class Corpus:
         """The length of the validation split. It depends on the corpus alone."""
         return len(self.first(HELD_OUT * HELD_OUT_SHARE)) // HELD_OUT_SHARE
 
-    def validation(self, count: int) -> Tensor:
+    def validation(self, count: int) -> MarkedText:
         return self.first(min(count, self.held_out))
 
-    def train(self, count: int) -> Tensor:
+    def train(self, count: int) -> MarkedText:
         return self.first(self.held_out + count)[self.held_out :]
 
-    def _encoded(self, documents: Iterable[Document]) -> Iterator[list[int]]:
+    def _encoded(
+        self, documents: Iterable[Document]
+    ) -> Iterator[tuple[list[int], list[int] | None]]:
+        """Tokens, with their roles if they are a conversation's."""
         for number, document in enumerate(documents):
             if (chat := _rendered(document, self._tokenizer)) is not None:
-                yield self._tokenizer.encode(chat)
+                ids = self._tokenizer.encode(chat)
+                try:
+                    roles = self._turns.roles(document.messages, document.tools, chat, ids)
+                except RefusedError as error:
+                    raise error_at(document.place, error) from error
+                yield ids, roles
                 continue
             if number:
-                yield self._tokenizer.separator
-            yield from self._text(document.text or ())
+                yield self._tokenizer.separator, None
+            yield from ((ids, None) for ids in self._text(document.text or ()))
 
     def _text(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the whole text, without holding all of it.

@@ -5,6 +5,7 @@ distances, so repeated spans, varied first tokens and long positions are mixed i
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -12,6 +13,8 @@ from random import Random
 import torch
 from torch import Tensor
 
+from gqa_convert.data.packing import packed
+from gqa_convert.data.roles import PLAIN, REPLY, START, MarkedText
 from gqa_convert.data.tokenizer import TokenSampler
 from gqa_convert.runtime.activations import Batch
 
@@ -34,7 +37,8 @@ class MixturePlan:
     reach: int  # no spread position is higher
     seed: int
     rotary: bool
-    synthetic: bool = True  # off for the next-token loss, to which random tokens are noise
+    # Off for the next-token loss, which must learn neither random tokens nor the user's turns.
+    synthetic: bool = True
 
     @property
     def cycle(self) -> str:
@@ -66,6 +70,7 @@ class MixtureDataset:
     text: Tensor
     sampler: TokenSampler
     plan: MixturePlan
+    roles: Tensor | None = None  # of the tokens of `text`, which is plain without them
 
     @cached_property
     def _windows(self) -> list[tuple[str, int, int]]:
@@ -82,6 +87,15 @@ class MixtureDataset:
         Random(plan.seed).shuffle(texts)
         return [texts.pop() if one[0] == "T" else one for one in windows]
 
+    @cached_property
+    def _packed(self) -> MarkedText:
+        """The text in the order in which the windows read it."""
+        if self.roles is None or (self.roles == PLAIN).all():
+            return MarkedText.plain(self.text)
+        reading = sorted((start, n, kind) for kind, n, start in self._windows if kind in "TFL")
+        windows = [(length, kind == "F") for _, length, kind in reading]
+        return packed(MarkedText(self.text, self.roles), windows)
+
     def __len__(self) -> int:
         return len(self._windows)
 
@@ -97,18 +111,28 @@ class MixtureDataset:
         if kind == "R":
             tokens = self._repeats(length, random, generator)
         else:
-            tokens = self.text[torch.arange(start, start + length) % len(self.text)].long()
+            text = self._packed[torch.arange(start, start + length) % len(self._packed)]
+            tokens = text.tokens.long()
             if kind == "F":
                 self._echo_across(tokens, random, generator)
                 return Batch(self.sampler.started(tokens[None]), self._scattered(length, random))
+            if not text.is_plain:
+                return self._conversations(text, random)
             if self.plan.synthetic:
                 self._echo(tokens, random, generator)
-        # Jumps make text less natural, so they are rarer where far repeats show long distances.
-        share = 0.25 if self.plan.cycle == _FAR_CYCLE else 0.5
-        spread = self.plan.synthetic and random.random() < share
         return Batch(
-            self.sampler.started(tokens[None]), self._spread(length, random) if spread else None
+            self.sampler.started(tokens[None]), self._spread(length, range(1, length), random)
         )
+
+    def _conversations(self, text: MarkedText, random: Random) -> Batch:
+        """No token is edited, and positions jump only between a reply and the next turn."""
+        tokens, roles = text.tokens.long()[None], text.roles
+        if roles[0] != START:  # the template decides whether a conversation opens with BOS
+            tokens = self.sampler.started(tokens)
+        if not self.plan.synthetic:
+            return Batch(tokens, mask=text.targets[None])
+        between = ((roles[:-1] == REPLY) & (roles[1:] != REPLY)).nonzero()[:, 0] + 1
+        return Batch(tokens, self._spread(len(text), between.tolist(), random))
 
     def _pieces(self, count: int, length: int, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(self.text), (count, 1), generator=generator)
@@ -180,12 +204,14 @@ class MixtureDataset:
             positions[cut:] = torch.arange(cut, length) + shift
         return positions[None]
 
-    def _spread(self, length: int, random: Random) -> Tensor | None:
-        """Positions with a few jumps, so that a short window holds long distances."""
+    def _spread(self, length: int, places: Sequence[int], random: Random) -> Tensor | None:
+        """For some windows, positions that jump at a few of `places`, to show long distances."""
+        # Jumps make text less natural, so they are rarer where far repeats show long distances.
+        share = 0.25 if self.plan.cycle == _FAR_CYCLE else 0.5
         room = (self.plan.reach - length) // _JUMPS
-        if room < 1:
+        if not (self.plan.synthetic and random.random() < share and room >= 1 and places):
             return None
         positions = torch.arange(length)
         for _ in range(_JUMPS):
-            positions[random.randrange(1, length) :] += int(room ** random.uniform(0.6, 1))
+            positions[random.choice(places) :] += int(room ** random.uniform(0.6, 1))
         return positions[None]

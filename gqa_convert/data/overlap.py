@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gqa_convert.checkpoint.cache import cache_folder
 from gqa_convert.checkpoint.documents import atomically
+from gqa_convert.data.roles import MarkedText
 
 Hashes = NDArray[numpy.uint64]  # sorted, and each only once
 
@@ -91,24 +92,25 @@ def covered(tokens: Tensor, known: Hashes, separator: int, spared: Tensor | None
 class FilteredReader:
     """A reader of tokens that leaves out the known spans, unless they are `usual`."""
 
-    read: Callable[[int], Tensor]
+    read: Callable[[int], MarkedText]
     known: Callable[[], Hashes]
     usual: Callable[[], Hashes]
     separator: int
 
     def __post_init__(self) -> None:
-        self._kept, self._asked, self._ended = torch.empty(0, dtype=torch.int32), 0, False
+        self._kept, self._asked, self._ended = MarkedText.of([], []), 0, False
 
-    def __call__(self, count: int) -> Tensor:
+    def __call__(self, count: int) -> MarkedText:
         while len(self._kept) < count and not self._ended:
             self._asked = max(2 * self._asked, count + 2 * SPAN)
-            tokens = self.read(self._asked)
+            text = self.read(self._asked)
+            tokens = text.tokens
             self._ended = len(tokens) < self._asked
             spared = covered(tokens, self.usual(), self.separator)
             kept = ~covered(tokens, self.known(), self.separator, spared)
             if not self._ended:
                 kept[-2 * SPAN :] = False  # a span may go on past what was read
-            self._kept = tokens[kept]
+            self._kept = text[kept]
         return self._kept[:count]
 
 

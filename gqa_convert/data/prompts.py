@@ -64,6 +64,7 @@ OTHER_LANGUAGES = (
     "昨日、東京で",
 )
 
+# These and `PLAIN` are in the key of cached samples, so a change makes every user sample again.
 QUESTIONS = (
     "What causes the seasons?",
     "Write a Python function that merges two sorted lists.",

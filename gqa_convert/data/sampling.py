@@ -2,22 +2,25 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.cache import cache_folder
 from gqa_convert.checkpoint.documents import digest
-from gqa_convert.checkpoint.tensors import held
-from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.data import prompts as builtin
+from gqa_convert.data import user_turns
+from gqa_convert.data.dialogue import Dialogue
+from gqa_convert.data.roles import MarkedText, load_texts, save_texts
 from gqa_convert.data.tokenizer import Tokenizer
+from gqa_convert.data.turns import TurnFormat
+from gqa_convert.progress import Tick
 from gqa_convert.runtime.decoding import continue_prompts, pack_linear_layers
 from gqa_convert.runtime.hardware import compute_dtype, free_memory, release_memory, require_memory
 from gqa_convert.runtime.lazy_model import LazyModel
@@ -26,9 +29,9 @@ from gqa_convert.runtime.placement import whole
 # Long enough for names and phrases to return. Longer rows cost more, as they make smaller batches
 # and a larger cache.
 ROW = 256
+CHAT_ROW = 512  # a usual window, with room for several turns
 _MOST_ROWS = {"cpu": 80, "cuda": 1024}
 _FEWEST_ROWS = 8
-_CHAT_EVERY = 3
 
 
 class ModelSamples:
@@ -39,14 +42,18 @@ class ModelSamples:
         self._tokenizer = tokenizer
         self._seed = seed
         self._device = device
-        self._length = min(ROW, model.spec.positions)
-        key = digest(model.source.stamp, seed, self._length, builtin.PLAIN, builtin.QUESTIONS)
+        self._turns = TurnFormat(tokenizer)
+        self._length = min(CHAT_ROW if tokenizer.chats else ROW, model.spec.positions)
+        script: list[object] = [builtin.PLAIN, builtin.QUESTIONS]
+        if tokenizer.chats:
+            script += [user_turns.SCRIPT, tokenizer.backend.chat_template]
+        key = digest(model.source.stamp, seed, self._length, *script)
         self._file = cache_folder() / "samples" / f"{key}.safetensors"
-        self._rows: dict[str, Tensor] = defaultdict(
-            lambda: torch.empty(0, self._length, dtype=torch.int32)
+        self._rows: dict[str, MarkedText] = defaultdict(
+            lambda: MarkedText.of([], []).reshaped(0, self._length)
         )
         with suppress(OSError, SafetensorError):
-            self._rows |= {name: rows.clone() for name, rows in load_file(self._file).items()}
+            self._rows |= load_texts(self._file)
         self._itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
 
     def _missing(self, **counts: int) -> list[tuple[str, int]]:
@@ -84,46 +91,60 @@ class ModelSamples:
         with progress.task("Sampling text", len(missing) * self._length) as advance:
             for start in range(0, len(missing), size):
                 wanted = missing[start : start + size]
-                prompts = [self._prompt(*one) for one in wanted]
-                rows = continue_prompts(
-                    module, prompts, self._length, self._chooser(wanted), advance
-                )
+                rows = self._sampled(module, wanted, advance)
                 for part, known in self._rows.items():
                     new = rows[torch.tensor([name == part for name, _ in wanted])]
-                    self._rows[part] = torch.cat([known, new.int()])
+                    self._rows[part] = MarkedText.joined([known, new])
                 # A cache that cannot be written only costs time.
                 with suppress(OSError):
-                    write_file(self._file, {name: held(one) for name, one in self._rows.items()})
+                    save_texts(self._file, self._rows)
         del module
         release_memory()
 
-    def take(self, part: str, count: int) -> Tensor:
+    def take(self, part: str, count: int) -> MarkedText:
         self.prepare(**{part: count})
-        return self._rows[part].flatten()[:count]
+        return self._rows[part].reshaped(-1)[:count]
 
-    def fresh(self, count: int, used: int, head: int) -> Tensor:
+    def fresh(self, count: int, used: int, head: int) -> MarkedText:
         """Tokens that a model which has learned from `used` tokens has not seen."""
         part = f"after {used}" if used else "body"
         self.prepare(head=head, **{part: count})
         return self.take(part, count)
 
-    def _is_chat(self, index: int) -> bool:
-        return self._tokenizer.chats and index % _CHAT_EVERY == 1
+    def _sampled(self, module: Any, wanted: list[tuple[str, int]], tick: Tick) -> MarkedText:
+        """Every second row of a chat model holds conversations."""
+        dialogues = {
+            row: Dialogue(self._tokenizer, self._turns, self._random(part, index, "user"))
+            for row, (part, index) in enumerate(wanted)
+            if self._tokenizer.chats and index % 2 == 0
+        }
+        prompts = [
+            dialogues[row].tokens[:] if row in dialogues else self._opening(*one)
+            for row, one in enumerate(wanted)
+        ]
+        choose = self._chooser(wanted, dialogues)
+        rows = MarkedText.plain(continue_prompts(module, prompts, self._length, choose, tick).int())
+        for row, dialogue in dialogues.items():
+            rows.roles[row] = torch.tensor(dialogue.roles[: self._length])
+        return rows
 
-    def _prompt(self, part: str, index: int) -> list[int]:
-        chat = self._is_chat(index)
-        choices = list(builtin.QUESTIONS if chat else builtin.PLAIN)
-        random.Random(f"{self._seed} {part}").shuffle(choices)
-        if chat:
-            return self._tokenizer.question(choices[index // _CHAT_EVERY % len(choices)])
-        return self._tokenizer.opening(choices[index % len(choices)])
+    def _random(self, *names: object) -> random.Random:
+        return random.Random(" ".join(map(str, (self._seed, *names))))
 
-    def _chooser(self, wanted: list[tuple[str, int]]) -> Callable[[Tensor, int], Tensor]:
+    def _opening(self, part: str, index: int) -> list[int]:
+        choices = list(builtin.PLAIN)
+        self._random(part).shuffle(choices)
+        place = index // 2 if self._tokenizer.chats else index
+        return self._tokenizer.opening(choices[place % len(choices)])
+
+    def _chooser(
+        self, wanted: list[tuple[str, int]], dialogues: Mapping[int, Dialogue]
+    ) -> Callable[[Tensor, int], Tensor]:
         # Each row has its own draws, so it does not depend on the rows sampled beside it.
-        sources = [random.Random(f"{self._seed} {part} {index}") for part, index in wanted]
+        sources = [self._random(*one) for one in wanted]
         draws = torch.tensor([[one.random() for _ in range(self._length)] for one in sources])
         # A plain row stays one document. After its end some models write nothing but more ends.
-        plain = [row for row, (_, index) in enumerate(wanted) if not self._is_chat(index)]
+        plain = [row for row in range(len(wanted)) if row not in dialogues]
         stops = [one for one in self._tokenizer.stops if one < self._model.vocabulary]
         barred = torch.tensor(plain, dtype=torch.long)[:, None], torch.tensor(stops).long()
 
@@ -131,6 +152,12 @@ class ModelSamples:
             logits[barred] = -torch.inf
             total = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
             point = draws[:, position, None].to(total.device) * total[:, -1:]
-            return torch.searchsorted(total, point)[:, 0].clamp_max(total.shape[1] - 1)
+            chosen = torch.searchsorted(total, point)[:, 0].clamp_max(total.shape[1] - 1)
+            if not dialogues:
+                return chosen
+            tokens = chosen.tolist()
+            for row, dialogue in dialogues.items():
+                tokens[row] = dialogue.token(position, tokens[row])
+            return chosen.new_tensor(tokens)
 
         return choose

@@ -12,11 +12,12 @@ from gqa_convert.checkpoint.manifest import Manifest
 from gqa_convert.data import overlap
 from gqa_convert.data.corpus import HELD_OUT, HELD_OUT_SHARE, Corpus
 from gqa_convert.data.files import DataFiles, starts_alike
+from gqa_convert.data.roles import MarkedText
 from gqa_convert.data.sampling import ModelSamples
 from gqa_convert.data.tokenizer import Tokenizer
 from gqa_convert.errors import RefusedError
 
-Reader = Callable[[int], Tensor]  # up to this many tokens, from the start
+Reader = Callable[[int], MarkedText]  # up to this many tokens, from the start
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,37 @@ class TextSource:
                 f"and {count} windows of {length} need {count * length:,}.",
                 "Give more text, or ask for fewer or shorter windows.",
             )
-        return torch.cat(parts).view(count, length)
+        return MarkedText.joined(parts).tokens.view(count, length)
+
+    def target_windows(self, count: int, length: int) -> MarkedText:
+        """Up to `count` validation windows in which the next-token loss has something to score."""
+        wanted = count
+        while True:
+            rows = MarkedText.joined(_share_out(self.validation, wanted, length))
+            rows = rows.reshaped(len(rows) // length, length)
+            useful = rows[rows.targets[:, 1:].any(1)]
+            if len(useful) >= count or len(rows) < wanted:
+                break
+            wanted *= 2
+        if not len(useful):
+            raise RefusedError(
+                f"The held-out start of {self.label} has no turn of the assistant to score.",
+                "Give conversations with replies whose role is assistant, or use --loss distill.",
+            )
+        return useful[:count]
+
+    def validation_text(self, count: int) -> MarkedText:
+        return MarkedText.joined(_share_out(self.validation, count, 1))
 
     def validation_tokens(self, count: int) -> Tensor:
-        return torch.cat(_share_out(self.validation, count, 1))
+        return self.validation_text(count).tokens
+
+    def train_text(self, count: int) -> MarkedText:
+        """Up to `count` tokens that may be learned from."""
+        return MarkedText.joined(_share_out(self.train, count, 1))
 
     def train_tokens(self, count: int) -> Tensor:
-        """Up to `count` tokens that may be learned from."""
-        return torch.cat([torch.empty(0, dtype=torch.int32), *_share_out(self.train, count, 1)])
+        return self.train_text(count).tokens
 
     def record_learned(self, tokens: Tensor) -> list[str]:
         """Notes the user's text that a model has learned. Returns the names for its manifest."""
@@ -85,16 +109,16 @@ class TextSource:
         share = overlap.covered(scored, known, self.tokenizer.separator[-1]).double().mean()
         return float(share) if complete else None
 
-    def unseen_tokens(self, count: int, used: int, validation: int) -> Tensor:
-        """Like `train_tokens`, but past the first `used` tokens as far as the text allows."""
+    def unseen_text(self, count: int, used: int, validation: int) -> MarkedText:
+        """Like `train_text`, but past the first `used` tokens as far as the text allows."""
         if self.samples:
             return self.samples.fresh(count, used, validation)
         parts = _share_out(self.train, count + used, 1)
         surplus = max(1 - count / max(sum(map(len, parts)), 1), 0)
-        return torch.cat([part[int(len(part) * surplus) :] for part in parts])
+        return MarkedText.joined(part[int(len(part) * surplus) :] for part in parts)
 
 
-def _share_out(readers: Sequence[Reader], count: int, unit: int) -> list[Tensor]:
+def _share_out(readers: Sequence[Reader], count: int, unit: int) -> list[MarkedText]:
     """Equal numbers of units from each reader; the longer ones make up for the shorter."""
     shares = [0] * len(readers)
     live = list(range(len(readers)))
@@ -142,12 +166,13 @@ def corpus_source(
 
     @cache
     def held_out() -> overlap.Hashes:
-        texts = [*(x.validation(HELD_OUT) for x in corpora), *([] if judged is None else [judged])]
+        texts = [one.validation(HELD_OUT).tokens for one in corpora]
+        texts += [] if judged is None else [judged]
         return overlap.union([overlap.span_hashes(one, separator) for one in texts])
 
     def excluding(corpus: Corpus, read: Reader, known: Callable[[], overlap.Hashes]) -> Reader:
         start = partial(corpus.first, HELD_OUT * HELD_OUT_SHARE)
-        usual = cache(lambda: overlap.boilerplate(start(), separator))
+        usual = cache(lambda: overlap.boilerplate(start().tokens, separator))
         return overlap.FilteredReader(read, known, usual, separator)
 
     learned = cache(lambda: overlap.recall_learned(records)[0])

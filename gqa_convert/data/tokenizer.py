@@ -1,5 +1,6 @@
 """`Tokenizer`: a model's tokenizer, and the rules that every command applies with it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,12 @@ from gqa_convert.data.conversations import Messages, Tools
 from gqa_convert.errors import RefusedError
 
 _PROBE = "The 12 quick foxes' naïve  代码:\n\tdef f(x): return x**2  # done!"
+
+
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the start that both have in common."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,17 @@ class Tokenizer:
                 "Use the tokenizer that the model was trained with.",
             )
         return ids
+
+    def tokens_before(self, text: str, places: Sequence[int]) -> list[int]:
+        """How many of the tokens of `text` lie wholly before each of these characters."""
+        if not getattr(self.backend, "is_fast", False):  # only the fast ones give offsets
+            ids = self.encode(text)
+            return [shared_start(ids, self.encode(text[:one])) for one in places]
+        found = self.backend(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ends = [end for _, end in found["offset_mapping"]]
+        return [bisect_right(ends, one) for one in places]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids))

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gqa_convert.data.roles import MarkedText
 from gqa_convert.data.text_source import TextSource
 from gqa_convert.data.tokenizer import Tokenizer
 from gqa_convert.evaluation.conversations import COMPLETE_REPLIES
@@ -62,14 +63,31 @@ class EvalSuite:
 
 
 def build_suite(
-    text_source: TextSource, lengths: EvalLengths, long_scored: int, seed: int
+    text_source: TextSource,
+    lengths: EvalLengths,
+    long_scored: int,
+    seed: int,
+    targets_only: bool = False,
 ) -> EvalSuite:
-    """`long_scored` caps the held-out text in the long window; unscored text fills the rest."""
-    tokenizer, context, seq_len = text_source.tokenizer, lengths.context, lengths.seq_len
-    text = tokenizer.sampler.started(text_source.validation_windows(lengths.windows, seq_len))
-    items = [_item("windows", part, 1) for part in text.split(_rows_per_batch(seq_len))]
+    """`long_scored` caps the held-out text in the long window; unscored text fills the rest.
 
-    long_items, questions, long_text = _long_windows(text_source, lengths, text, long_scored, seed)
+    `targets_only` scores only what the next-token loss learns from held-out text.
+    """
+    tokenizer, context, seq_len = text_source.tokenizer, lengths.context, lengths.seq_len
+    if targets_only:
+        windows = text_source.target_windows(lengths.windows, seq_len)
+    else:
+        windows = MarkedText.plain(text_source.validation_windows(lengths.windows, seq_len))
+    text, rows = tokenizer.sampler.started(windows.tokens), _rows_per_batch(seq_len)
+    scored = windows.targets & (torch.arange(seq_len) > 0)
+    items = [
+        EvalBatch("windows", Batch(part), wanted)
+        for part, wanted in zip(text.split(rows), scored.split(rows), strict=True)
+    ]
+
+    long_items, questions, long_text = _long_windows(
+        text_source, lengths, text, long_scored, seed, targets_only
+    )
     items += long_items
 
     generator = torch.Generator().manual_seed(_COPY_SEED)
@@ -103,7 +121,12 @@ def _item(kind: Kind, tokens: Tensor, first_scored: int) -> EvalBatch:
 
 
 def _long_windows(
-    text_source: TextSource, lengths: EvalLengths, short: Tensor, long_scored: int, seed: int
+    text_source: TextSource,
+    lengths: EvalLengths,
+    short: Tensor,
+    long_scored: int,
+    seed: int,
+    targets_only: bool,
 ) -> tuple[list[EvalBatch], list[list[NeedleQuestion]], Tensor]:
     """The long window and any more for needles, their questions, and the first's scored text."""
     tokenizer, context = text_source.tokenizer, lengths.context
@@ -114,7 +137,9 @@ def _long_windows(
     if fixed and longer:
         windows.insert(0, NeedleWindow.empty(context))
     first, *others = windows
-    haystack, held_out = _haystack(text_source, int(first.free.sum()), long_scored, seed)
+    haystack, held_out = _haystack(
+        text_source, int(first.free.sum()), long_scored, seed, targets_only
+    )
     if fixed:
         around = torch.tensor(tokenizer.encode("\n".join(map(" ".join, COMPLETE_REPLIES))))
     else:
@@ -127,18 +152,21 @@ def _long_windows(
 
 
 def _haystack(
-    text_source: TextSource, length: int, wanted: int, seed: int
+    text_source: TextSource, length: int, wanted: int, seed: int, targets_only: bool
 ) -> tuple[Tensor, Tensor]:
     """Text that starts and ends with held-out tokens, and which tokens those are."""
-    held = text_source.validation_tokens(min(wanted, length)).long()
+    validation = text_source.validation_text(min(wanted, length))
+    held = validation.tokens.long()
     gap, opening = length - len(held), len(held) // 4
     filler = text_source.train_tokens(min(gap, _MOST_FILLER)).long() if gap else held
     if not len(filler):
         filler = text_source.tokenizer.sampler.random((gap,), torch.Generator().manual_seed(seed))
     filler = filler.repeat(gap // len(filler) + 1)[:gap]
     held_out = torch.ones(length, dtype=torch.bool)
-    held_out[0] = False
     held_out[opening : opening + gap] = False
+    if targets_only:
+        held_out = held_out.masked_scatter(held_out, validation.targets)
+    held_out[0] = False
     haystack = torch.cat([held[:opening], filler, held[opening:]])
     special = text_source.tokenizer.sampler.special(haystack)
     return _one_document(haystack, text_source.tokenizer), held_out & ~special

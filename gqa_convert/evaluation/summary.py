@@ -31,8 +31,13 @@ class SuiteScores:
         return torch.cat([getattr(scores, field)[:, 1:] for _, scores in self.of("windows")])
 
     @property
+    def scored(self) -> Tensor:
+        """Which entries of `windows` count."""
+        return torch.cat([item.scored[:, 1:] for item, _ in self.of("windows")])
+
+    @property
     def perplexity(self) -> tuple[float, float | None]:
-        mean, error = _mean(self.windows("nll"))
+        mean, error = _mean(self.windows("nll"), self.scored)
         return _exp(mean), None if error is None else _exp(mean) * error
 
     @property
@@ -92,7 +97,7 @@ def quality_of(suite: EvalSuite, rows: list[list[TokenScores]]) -> Quality:
 
 def summarise(model: SuiteScores, reference: SuiteScores | None) -> Quality:
     suite = model.suite
-    nll, kl = model.windows("nll").mean(1), model.windows("kl").mean(1)
+    nll, kl = (model.windows(field).sum(1) / model.scored.sum(1) for field in ("nll", "kl"))
     worst = int((kl if reference else nll).argmax())
     questions = [one for window in suite.questions for one in window]
     found = reference.needles if reference else [None] * len(questions)
@@ -144,8 +149,8 @@ def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Q
         stopping = (quality.stop_probability or 0.0) / stops
     elif stops is not None:
         left_out.append("stopping")
-    kl, kl_se = _mean(model.windows("kl"))
-    top1, top1_se = _mean(model.windows("guess") == reference.windows("guess"))
+    kl, kl_se = _mean(model.windows("kl"), model.scored)
+    top1, top1_se = _mean(model.windows("guess") == reference.windows("guess"), model.scored)
     ends = zip(model.reply_ends, reference.reply_ends, strict=True)
     return replace(
         quality,
@@ -169,10 +174,8 @@ def _compared(quality: Quality, model: SuiteScores, reference: SuiteScores) -> Q
 def _kl_by_position(model: SuiteScores) -> list[PositionKL]:
     suite, windows = model.suite, model.windows("kl")
     beyond = suite.long_text & (torch.arange(suite.context) >= suite.seq_len)
-    values = torch.cat([windows.flatten(), model.of("long")[0][1].kl[0, beyond]])
-    places = torch.cat(
-        [torch.arange(1, suite.seq_len).repeat(len(windows)), beyond.nonzero()[:, 0]]
-    )
+    values = torch.cat([windows[model.scored], model.of("long")[0][1].kl[0, beyond]])
+    places = torch.cat([model.scored.nonzero()[:, 1] + 1, beyond.nonzero()[:, 0]])
     last = max(suite.context, suite.seq_len)
     edges = [0]
     for edge in sorted({suite.seq_len, *(2**n for n in range(7, last.bit_length()))} - {last}):
@@ -186,10 +189,12 @@ def _kl_by_position(model: SuiteScores) -> list[PositionKL]:
     ]
 
 
-def _mean(values: Tensor) -> tuple[float, float | None]:
+def _mean(values: Tensor, scored: Tensor) -> tuple[float, float | None]:
     """The mean and its standard error. Tokens of one window are not independent; windows are."""
-    means = values.double().mean(1)
-    return float(means.mean()), float(means.std() / len(means) ** 0.5) if len(means) > 1 else None
+    sums, counts = values.double().where(scored, 0).sum(1), scored.double().sum(1)
+    mean = sums.sum() / counts.sum()
+    deviations = (sums - mean * counts) / counts.mean()
+    return float(mean), float(deviations.std() / len(sums) ** 0.5) if len(sums) > 1 else None
 
 
 def _exp(value: float) -> float:

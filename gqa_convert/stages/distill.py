@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.header import read_header
-from gqa_convert.checkpoint.tensors import Checkpoint, held
+from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.checkpoint.work import TRAINING, WorkFolder
-from gqa_convert.checkpoint.writer import write_file
 from gqa_convert.data.mixture import MixtureDataset
+from gqa_convert.data.roles import MarkedText, load_texts, save_texts
 from gqa_convert.evaluation.suite import build_suite
 from gqa_convert.plan import DistillPlan
 from gqa_convert.results import TrainingSummary
@@ -31,14 +29,18 @@ def distill(
     """Also returns the records of its text. `learned` counts the tokens of earlier stages."""
     folder, check, out = work.path(TRAINING), plan.validation, work.destination.out
     text, repeats = _training_text(plan, learned, folder / TEXT)
+    # A run that began without roles scores every token, in training and in validation.
+    targets_only = not plan.config.distills and not text.is_plain
     if repeats > 1:
         progress.note(f"The text is shorter than the run, so it is used {repeats:.1f} times.")
     job = TrainJob(
         config=plan.config,
         student=student,
         teacher=plan.teacher.fetched() if plan.teacher else None,
-        dataset=MixtureDataset(text, check.text.tokenizer.sampler, plan.mixture),
-        suite=build_suite(check.text, check.lengths, check.lengths.held_out, check.seed),
+        dataset=MixtureDataset(text.tokens, check.text.tokenizer.sampler, plan.mixture, text.roles),
+        suite=build_suite(
+            check.text, check.lengths, check.lengths.held_out, check.seed, targets_only
+        ),
         folder=folder,
         logs=out.with_name(f"{out.name}.logs"),
     )
@@ -59,18 +61,17 @@ def distill(
     return trained, summary, check.text.record_learned(load_file(folder / TEXT)["own"])
 
 
-def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[Tensor, float]:
+def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[MarkedText, float]:
     """The tokens to train on, saved for a resumed run, and how often each is used."""
     wanted, check = plan.mixture.text_tokens, plan.validation
     extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED) if plan.teacher_text else 0
     if not path.exists():
         # A model has learned its calibration text by heart, so that would teach it little.
-        own = check.text.unseen_tokens(wanted - extra, learned, check.lengths.held_out)
-        sampled = own.new_empty(0)
+        own = check.text.unseen_text(wanted - extra, learned, check.lengths.held_out)
+        sampled = own[:0]
         if plan.teacher_text and extra:
-            sampled = plan.teacher_text.unseen_tokens(extra, learned, 0)
-        write_file(path, {"own": held(own), "sampled": held(sampled)})
-    texts = load_file(path)
+            sampled = plan.teacher_text.unseen_text(extra, learned, 0)
+        save_texts(path, {"own": own, "sampled": sampled})
+    texts = load_texts(path)
     repeats = (wanted - extra) / len(texts["own"])
-    own = texts["own"].repeat(int(repeats) + 1)[: wanted - extra]
-    return torch.cat([own, texts["sampled"]]), repeats
+    return MarkedText.joined([texts["own"].repeated(wanted - extra), texts["sampled"]]), repeats

@@ -68,7 +68,8 @@ def _fit_together(
     if state.finished < layers:
         text, count = plan.check.text, plan.mixture.text_tokens
         text.prepare(plan.check.lengths.held_out, count)
-        dataset = MixtureDataset(text.train_tokens(count), text.tokenizer.sampler, plan.mixture)
+        train = text.train_text(count)
+        dataset = MixtureDataset(train.tokens, text.tokenizer.sampler, plan.mixture, train.roles)
         with open_activation_store(work.scratch, plan.check.device) as store:
             _Calibration(model, targets, plan, calibration_set(dataset, layers), state, store).run()
 
