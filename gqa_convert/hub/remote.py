@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from io import BytesIO
 from pathlib import Path
 
 from huggingface_hub import DiscussionCommit, DiscussionWithDetails, HfApi, RepoFile, errors
 
 from gqa_convert.checkpoint.companions import CARD
+from gqa_convert.checkpoint.hashes import file_hashes
 
 # Earlier pushes are found by this title, so it cannot change.
 COMMIT_TITLE = "Add a grouped-query model made by gqa-convert"
@@ -114,12 +114,12 @@ def _file_hash(path: Path, kind: str, changed_at: int) -> str:
         from hf_xet import hash_files  # type: ignore[import-untyped]
 
         return str(hash_files([str(path)])[0].hash)
-    return _hash(path, kind)
+    # The SHA-256 of a measured model's weights is already known.
+    return file_hashes([path])[0] if kind == "lfs" else _hash(path.read_bytes(), kind)
 
 
-def _hash(content: Path | bytes, kind: str) -> str:
-    """LFS hashes a file's bytes, and git puts their count first."""
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    start = hashlib.sha256() if kind == "lfs" else hashlib.new(kind, b"blob %d\0" % size)
-    with BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
-        return hashlib.file_digest(file, lambda: start).hexdigest()
+def _hash(content: bytes, kind: str) -> str:
+    """LFS hashes a file's bytes. Git, which holds only small files, puts their count first."""
+    if kind == "lfs":
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.new(kind, b"blob %d\0" % len(content) + content).hexdigest()
