@@ -66,12 +66,13 @@ for case in cases:
         report("SmolLM2-1.7B, cp and sync", copied)
         report("load, pool, save_pretrained", plain)
         report("convert", f"{ours}, {plain.seconds / ours.seconds:.2f}x as fast", "2.5x, 600 MiB")
+        report("convert against cp", f"{ours.seconds / copied.seconds:.2f}x", "1.15x")
         report("convert from Python", called)
     else:
         baseline("random_checkpoint", scratch / case, json.dumps(SHAPES[case]))
         copied, ours = medians(against_copy(scratch / case, 8))
         report(f"{case}, cp and sync", copied)
         report(
-            f"{case}, convert", f"{ours}, {ours.seconds / copied.seconds:.2f}x", "1.25x, 1,024 MiB"
+            f"{case}, convert", f"{ours}, {ours.seconds / copied.seconds:.2f}x", "1.15x, 1,024 MiB"
         )
         shutil.rmtree(scratch / case)

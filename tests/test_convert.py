@@ -16,6 +16,10 @@ from safetensors.torch import save_file
 from tiny import cli, edit_json, load, process, read_json, same_weights, save_tiny, tensors
 
 import gqa_convert
+from gqa_convert.checkpoint.averaging import AveragedTensor
+from gqa_convert.checkpoint.header import read_header
+from gqa_convert.checkpoint.tensors import held
+from gqa_convert.checkpoint.writer import write_file
 
 K = "model.layers.1.self_attn.k_proj."
 WEIGHTS = "model.safetensors"
@@ -339,6 +343,28 @@ def test_planning_needs_neither_torch_nor_transformers(llama, out):
     )
     assert subprocess.check_output([sys.executable, "-c", code, llama, out], text=True) == "[]\n"
     assert not list(out.parent.iterdir())
+
+
+def test_the_mean_of_stored_heads_needs_no_torch(llama, out):
+    code = (
+        "import sys, gqa_convert as g; g.convert(*sys.argv[1:], kv_heads=2, method='mean');"
+        "print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, llama, out], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_the_mean_of_stored_rows_rounds_as_torch_does(dtype, size, tmp_path):
+    torch.manual_seed(0)
+    scales = 10.0 ** torch.linspace(-42, 3, 2000)  # from below the subnormal numbers of each type
+    heads = (torch.randn(2, size, 4, 2000) * scales).to(dtype)
+    write_file(tmp_path / "file", {"k": held(heads.flatten(0, 2))})
+    [stored] = read_header(tmp_path / "file").values()
+    mean = AveragedTensor(stored.dtype, (8, 2000), stored, 2)
+    expected = (sum(heads.float().unbind(1)) / size).to(dtype).flatten(0, 1)
+    for start, count in ((0, 8), (4, 4), (1, 2)):
+        assert torch.equal(mean.rows(start, count).load(), expected[start : start + count])
 
 
 def test_verify_finds_the_first_layer_that_differs(source, llama):

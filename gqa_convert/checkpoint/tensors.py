@@ -84,11 +84,14 @@ class StoredTensor(LazyTensor):
 
         # Read, not mapped: mapped pages stay resident, and an edit would show in later reads.
         raw = torch.empty(self.nbytes, dtype=torch.uint8)
+        self.read_into(raw.numpy().data)
+        return raw.view(torch_dtype(self.dtype)).reshape(self.shape)
+
+    def read_into(self, space: memoryview) -> None:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            if file.readinto(raw.numpy().data) != self.nbytes:
+            if file.readinto(space) != self.nbytes:
                 raise self.cut_short()
-        return raw.view(torch_dtype(self.dtype)).reshape(self.shape)
 
     def rows(self, start: int, count: int) -> LazyTensor:
         offset = self.offset + start * (self.nbytes // self.shape[0])
@@ -193,8 +196,12 @@ def rounded(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     """`tensor` in its stored type. A NaN or an overflow is reported instead of saved."""
     result = tensor.detach().to("cpu", torch_dtype(dtype)).contiguous()
     if dtype in FLOATS and not is_finite(result):
-        raise GqaError(
-            f"The new {name} is not finite in {DTYPES[dtype][0]}.",
-            "Check the source's weights with `gqa-convert verify`.",
-        )
+        raise not_finite(name, dtype)
     return result
+
+
+def not_finite(name: str, dtype: str) -> GqaError:
+    return GqaError(
+        f"The new {name} is not finite in {DTYPES[dtype][0]}.",
+        "Check the source's weights with `gqa-convert verify`.",
+    )

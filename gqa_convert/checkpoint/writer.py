@@ -1,7 +1,7 @@
 """Writes any `Checkpoint` as safetensors, holding one tensor at a time.
 
 Every shape is known in advance, so the headers go first and each tensor has a fixed place.
-A second thread copies byte ranges while this one imports torch and computes the rest.
+A second thread copies byte ranges while this one computes the rest.
 """
 
 import errno
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gqa_convert import progress
+from gqa_convert.checkpoint.averaging import AveragedTensor
 from gqa_convert.checkpoint.documents import atomically, flush, write_object
 from gqa_convert.checkpoint.tensors import (
     DTYPES,
@@ -21,6 +22,7 @@ from gqa_convert.checkpoint.tensors import (
     LazyTensor,
     StoredTensor,
     natural_order,
+    not_finite,
     rounded,
 )
 
@@ -110,16 +112,26 @@ def _start_file(path: Path, tensors: Mapping[str, LazyTensor]) -> dict[str, int]
     return {name: 8 + len(header) + start for name, start in starts.items()}
 
 
-def _write_computed(name: str, entry: LazyTensor, place: _Place) -> None:
+def _contents(name: str, entry: LazyTensor) -> memoryview:
+    if isinstance(entry, AveragedTensor):
+        array, finite = entry.array()
+        if not finite:
+            raise not_finite(name, entry.dtype)
+        return array.data
     import torch
 
     tensor = rounded(name, entry.load(), entry.dtype)
     if tensor.shape != entry.shape:
         raise RuntimeError(f"{name} was planned as {entry.shape} but is {tuple(tensor.shape)}.")
+    return tensor.reshape(-1).view(torch.uint8).numpy().data if entry.nbytes else memoryview(b"")
+
+
+def _write_computed(name: str, entry: LazyTensor, place: _Place) -> None:
+    contents = _contents(name, entry)
     if entry.nbytes:
         with place.path.open("r+b") as file:
             file.seek(place.offset)
-            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            file.write(contents)
             _start_writeback(file.fileno(), place.offset, entry.nbytes)
 
 

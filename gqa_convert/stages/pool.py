@@ -8,6 +8,7 @@ from gqa_convert.architectures.fusion import fused_again, unfused
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.architectures.translate import read_attention, regrouped
+from gqa_convert.checkpoint.averaging import AveragedTensor, can_average
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.plan import PoolPlan
 from gqa_convert.solver.attention import Attention
@@ -44,4 +45,24 @@ def pool_heads(model: Model, target: ModelSpec, plan: PoolPlan) -> MergedHeads:
         return (pool.mean if plan.method == "mean" else pool.first)(attention, shape)
 
     pooled = regrouped(checkpoint, spec, shape, merged, kv_only=True)
+    if plan.method == "mean":
+        pooled = _without_torch(pooled, checkpoint, spec, shape.kv_heads)
     return MergedHeads(fused_again(pooled, target), target, groups)
+
+
+def _without_torch(
+    pooled: Checkpoint, source: Checkpoint, spec: ModelSpec, groups: int
+) -> Checkpoint:
+    """The same means, taken straight from the file wherever a tensor is stored head by head."""
+    names = [
+        spec.prefix(layer) + name
+        for name, slot in spec.slots().items()
+        if slot.holds_kv and len(slot.parts) == 1 and slot.head is None
+        for layer in range(spec.layers)
+    ]
+    direct = {
+        name: AveragedTensor(entry.dtype, pooled.tensors[name].shape, entry, groups)
+        for name in names
+        if can_average(entry := source.tensors[name])
+    }
+    return Checkpoint(pooled.config, {**pooled.tensors, **direct})
