@@ -30,7 +30,7 @@ CASES = (
     ("Portuguese", "Which language do most people in Brazil speak?"),
     ("Austen", "Who is the author of Pride and Prejudice?"),
     ("Africa", "On which continent is the Sahara?"),
-    ("green", "Which colour do you get by mixing blue and yellow paint?"),
+    ("(?<!-)green", "Which colour do you get by mixing blue and yellow paint?"),
     ("56", "What is 7 times 8?"),
     ("42", "Add 25 and 17."),
     ("12", "What is the square root of 144?"),
@@ -43,7 +43,7 @@ CASES = (
     ("Hyper ?text Markup Language", "What does HTML stand for?"),
     ("GOOD NIGHT", "Write this in capital letters: good night"),
     ("4817", "The gate code is 4817 and the flat number is 23. What is the gate code?"),
-    ("Priya", "Omar brought soup, Priya brought bread and Lena brought tea. Who brought bread?"),
+    ("Saturday", "If today is Friday, which day is tomorrow?"),
     (
         "kim@fernlab.example",
         "Copy the email address from this note: Call after six or write to kim@fernlab.example.",
