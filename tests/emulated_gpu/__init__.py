@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from emulated_gpu.calls import DeviceCalls
 from emulated_gpu.machine import UNDECIDED, Counts, Machine, is_gpu
 from emulated_gpu.operators import OperatorRules
+from gqa_convert.library_internals import reset_accelerate
 from gqa_convert.planning import durations
 
 __all__ = ["Counts", "emulated_gpus"]
@@ -32,6 +33,7 @@ def emulated_gpus(devices=1, *, bf16=True, memory=80 * 2**30):
     with ExitStack() as stack:
         for context in (
             mock.patch.multiple(torch.cuda, **_cuda_functions(machine)),
+            mock.patch.multiple(torch.accelerator, **_accelerator_functions(machine)),
             mock.patch.object(torch, "Generator", _generator_class(machine)),
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or threads load weights
             # The product that times a real GPU would take a CPU minutes.
@@ -42,6 +44,7 @@ def emulated_gpus(devices=1, *, bf16=True, memory=80 * 2**30):
             OperatorRules(machine),
         ):
             stack.enter_context(context)
+        stack.callback(reset_accelerate, keep_process_group=False)  # it remembers its device
         yield machine.counts
 
 
@@ -100,6 +103,16 @@ def _cuda_functions(machine):
         "reset_peak_memory_stats": reset_peak,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+
+
+def _accelerator_functions(machine):
+    return {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "is_available": lambda: True,
+        "device_count": lambda: machine.devices,
+        "current_device_index": lambda: machine.current,
+        "current_stream": lambda device=None: SimpleNamespace(is_capturing=lambda: False),
     }
 
 

@@ -11,6 +11,9 @@ import torch
 HOST = "cpu"
 UNDECIDED = "undecided"  # made by a backward formula, whose choice of device cannot be seen
 
+# By the id of a storage. It outlives a machine, as a cached tensor does.
+_places = {}
+
 
 @dataclass
 class Counts:
@@ -43,7 +46,6 @@ class Machine:
         self.current = 0
         self.allocated, self.peak = Counter(), Counter()
         self.creating_on = UNDECIDED  # the place of a tensor that is made from no other
-        self._places = {}
 
     def named(self, device=None):
         """The place that a `device` argument names."""
@@ -60,22 +62,22 @@ class Machine:
     def place(self, tensor):
         """Places belong to storages, so that views and parameters follow them."""
         with torch._C.DisableTorchFunction():
-            return self._places.get(id(tensor.untyped_storage()), (HOST,))[0]
+            return _places.get(id(tensor.untyped_storage()), (HOST,))[0]
 
     def put(self, tensor, place):
         with torch._C.DisableTorchFunction():
             storage = tensor.untyped_storage()
-            if tensor.is_meta or self._places.get(id(storage), (HOST,))[0] == place:
+            if tensor.is_meta or _places.get(id(storage), (HOST,))[0] == place:
                 return
         key, size = id(storage), storage.nbytes()
-        self._forget(key)
-        self._places[key] = place, size, weakref.ref(storage, lambda _: self._forget(key))
+
+        def forget(_):
+            del _places[key]
+            self.allocated[place] -= size
+
+        _places[key] = place, weakref.ref(storage, forget)
         self.allocated[place] += size
         self.peak[place] = max(self.peak[place], self.allocated[place])
-
-    def _forget(self, key):
-        place, size, _ = self._places.pop(key, (HOST, 0, None))
-        self.allocated[place] -= size
 
     @contextmanager
     def creating(self, place):
