@@ -23,6 +23,7 @@ from gqa_convert.options import (
     Uptrain,
     Verify,
 )
+from gqa_convert.runtime import cuda_settings
 from gqa_convert.validation import Options
 
 P = ParamSpec("P")
@@ -56,6 +57,7 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
                 inputs.save()
                 return reporting(work, options, suggests=not inputs.temporary)
 
+        @cuda_settings.scoped()
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             given = signatures.signature(kind).bind(*args, **kwargs).arguments
             trains = issubclass(cast("type", kind), ModelJob | Run)

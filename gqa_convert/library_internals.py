@@ -25,6 +25,11 @@ def packed_linear(weight: Any, bias: Any, rows: int) -> Callable[[Any], Any] | N
     return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
+def attention_implementation(config: Any) -> str:
+    """The attention that transformers chose for a model. It has a public setter, but no getter."""
+    return str(config._attn_implementation)
+
+
 def reset_accelerate(keep_process_group: bool) -> None:
     from accelerate.state import AcceleratorState
 

@@ -31,6 +31,13 @@ def test_a_packed_linear_layer_gives_the_same_product():
     torch.testing.assert_close(packed(inputs), layer(inputs))
 
 
+def test_a_config_names_the_attention_that_was_set():
+    model = tiny_model("llama")
+    for name in ("eager", "sdpa"):
+        model.set_attn_implementation(name)
+        assert library_internals.attention_implementation(model.config) == name
+
+
 def test_accelerate_forgets_an_earlier_precision():
     for precision in ("bf16", "no"):
         reset_accelerate(keep_process_group=False)

@@ -28,7 +28,7 @@ from gqa_convert.runtime.activations import (
     open_activation_store,
 )
 from gqa_convert.runtime.cpu_attention import attention_by_products
-from gqa_convert.runtime.hardware import release_memory
+from gqa_convert.runtime.hardware import measuring_dtype, release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.quantised_cache import quantise_cache
 
@@ -52,8 +52,12 @@ class Evaluator:
         self._store = store
         self._reference = [self._reference_run(reference)] if reference else []
 
+    def _network(self, checkpoint: Checkpoint, allow_nonfinite: bool = False) -> LazyModel:
+        dtype = measuring_dtype(checkpoint.dtype, self._device)
+        return LazyModel(checkpoint, self._device, dtype, allow_nonfinite)
+
     def _reference_run(self, reference: Model) -> tuple[LazyModel, ActivationCache]:
-        network, states = LazyModel(reference.as_saved, self._device), ActivationCache(self._store)
+        network, states = self._network(reference.as_saved), ActivationCache(self._store)
         known = ReferenceCache(reference, self._device)
         if not known.load_states(self._suite, network.dtype, states):
             states.clear()
@@ -70,9 +74,7 @@ class Evaluator:
             return final_states(network, batches, self._store, advance)
 
     def measure(self, checkpoint: Checkpoint, cache_dtype: str | None = None) -> Quality:
-        ours = quantise_cache(
-            LazyModel(checkpoint, self._device, allow_nonfinite=True), cache_dtype
-        )
+        ours = quantise_cache(self._network(checkpoint, allow_nonfinite=True), cache_dtype)
         name = "Running the model" + (f" with its cache in {cache_dtype}" if cache_dtype else "")
         runs, items = [(ours, self._run(ours, name)), *self._reference], self._suite.items
         with ExitStack() as stack:

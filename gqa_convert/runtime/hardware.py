@@ -11,9 +11,13 @@ import torch
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.tensors import torch_dtype
 from gqa_convert.errors import RefusedError
+from gqa_convert.runtime import cuda_settings
+
+_AMPERE = (8, 0)
 
 
 def pick_device(name: str) -> torch.device:
+    """Choosing a GPU also sets CUDA up for the rest of the command."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
@@ -23,12 +27,13 @@ def pick_device(name: str) -> torch.device:
         raise RefusedError(f"--device cannot be {name}.", "Use cpu, cuda, cuda:N or auto.")
     if int(index or 0) >= torch.cuda.device_count():
         raise RefusedError(f"torch sees no device {name}.", "Use --device cpu or auto.")
+    cuda_settings.apply(int(index) if index else None)
     return torch.device(name)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return all(torch.cuda.get_device_capability(index) >= _AMPERE for index in gpus(device))
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
@@ -42,13 +47,24 @@ def compute_dtype(stored: str, device: torch.device) -> torch.dtype:
     return torch_dtype(stored) if native else torch.float32
 
 
+def measuring_dtype(stored: str, device: torch.device) -> torch.dtype:
+    """A GPU measures in fp32, so that a figure tells of the weights and not of the device.
+
+    In fp16, Pythia's queries and logits round so coarsely that an exact copy has a KL of 0.05.
+    """
+    return torch.float32 if device.type == "cuda" else compute_dtype(stored, device)
+
+
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and has_fast_bf16(device)
+
+
 def attention_matrix_bytes(model: Model, tokens: int, device: torch.device) -> int:
     """What one layer's scores take where no fused kernel serves it, and otherwise nothing.
 
-    On a GPU only the flash kernel reads grouped heads, and it needs 16 bits and Ampere.
+    On a GPU, fused kernels need a head's width to be a multiple of 4, or of 8 before Ampere.
     """
-    wide = compute_dtype(model.checkpoint.dtype, device) == torch.float32
-    unfused = device.type == "cuda" and (wide or not has_fast_bf16(device))
+    unfused = device.type == "cuda" and model.spec.head_dim % (4 if has_fast_bf16(device) else 8)
     capped = model.spec.family.model_type == "gemma2"
     return 10 * model.spec.heads * tokens**2 if unfused or capped else 0
 
@@ -62,7 +78,8 @@ def gpus(device: torch.device) -> list[int]:
 
 def free_memory(device: torch.device, spread: bool = False) -> int:
     if device.type == "cuda":
-        indices = gpus(device) if spread else gpus(device)[:1]
+        alone = torch.cuda.current_device() if device.index is None else device.index
+        indices = gpus(device) if spread else [alone]
         return sum(
             torch.cuda.mem_get_info(i)[0]
             + torch.cuda.memory_reserved(i)

@@ -18,6 +18,8 @@ from gqa_convert.architectures.stock import build, find_blocks, quiet
 from gqa_convert.checkpoint.tensors import Checkpoint, LazyTensor, is_finite, torch_dtype
 from gqa_convert.errors import RefusedError
 from gqa_convert.library_internals import WeightLoader
+from gqa_convert.runtime.cuda_settings import without_tf32
+from gqa_convert.runtime.grouped_attention import use_fused_kernels
 from gqa_convert.runtime.hardware import compute_dtype
 from gqa_convert.runtime.sliding_window import use_blockwise_windows
 
@@ -50,7 +52,10 @@ class LazyModel:
         self.dtype = dtype or compute_dtype(checkpoint.dtype, device)
         with init_empty_weights(include_buffers=False):
             self.module = build(checkpoint.config, self.dtype)
+        use_fused_kernels(self.module, device, self.dtype)
         use_blockwise_windows(self.module)
+        if device.type == "cuda":
+            _keep_angles_exact(self.module)
         self.path, self.blocks = find_blocks(self.module)
         self._loader = WeightLoader(self.module)
         self._saved: dict[int, list[str]] = defaultdict(list)
@@ -171,7 +176,10 @@ class LazyModel:
 
     def _finish(self, rows: Tensor, block_output: Any) -> Tensor:
         width = self.module.get_input_embeddings().embedding_dim
-        with self._bypassed(lambda *_: block_output):
+        with self._bypassed(lambda *_: block_output), ExitStack() as stack:
+            if self.dtype == torch.float16:
+                head = self.module.get_output_embeddings()
+                stack.enter_context(replaced(head, partial(_in_fp32, head)))
             blank = rows.new_zeros(len(rows), 1, width)
             logits: Tensor = self.module(inputs_embeds=blank, use_cache=False).logits.squeeze(1)
         return logits
@@ -215,6 +223,20 @@ class LazyModel:
             for block in self.blocks:
                 stack.enter_context(replaced(block, answer))
             yield
+
+
+def _keep_angles_exact(model: nn.Module) -> None:
+    """Some classes make RoPE's angles by a matmul, in which TF32 would round the positions."""
+    for module in model.modules():
+        if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
+            vars(module)["forward"] = without_tf32()(module.forward)
+
+
+def _in_fp32(head: nn.Linear, hidden: Tensor, _: ModuleCall) -> Tensor:
+    """Some models add a thousand to every logit, and fp16 would round those to whole numbers."""
+    bias = None if head.bias is None else head.bias.float()
+    with torch.autocast(hidden.device.type, enabled=False):
+        return nn.functional.linear(hidden.float(), head.weight.float(), bias)
 
 
 def _recomputed(forward: Callable[..., Any], hidden: Tensor, call: ModuleCall) -> Any:

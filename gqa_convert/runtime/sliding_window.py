@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from gqa_convert.architectures.stock import quiet
+from gqa_convert.runtime import grouped_attention
 
 _NAME = "sdpa_sliding_window"
 QUERY_BLOCK = 512
@@ -55,7 +56,7 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any
 ) -> Any:
     if not isinstance(attention_mask, _Window):
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **more)
+        return grouped_attention.attention(module, query, key, value, attention_mask, **more)
     group, back = query.shape[1] // key.shape[1], attention_mask.size - 1
     key, value = (one.repeat_interleave(group, 1) if group > 1 else one for one in (key, value))
     # Every block of queries has the same band, over its own keys and the `back` before them.
