@@ -17,7 +17,7 @@ def uses(monkeypatch):
     served = []
     for module in (cpu_attention, decoding):
         monkeypatch.setattr(module, "products_are_faster", lambda *_: True)
-    for name in ("_causal", "_last_token"):
+    for name in ("_causal", "_causal_all_heads", "_last_token"):
         real = getattr(cpu_attention, name)
         monkeypatch.setattr(cpu_attention, name, lambda *x, f=real: served.append(f) or f(*x))
     return served
@@ -36,10 +36,26 @@ def test_a_long_window_equals_the_fused_kernel(kv_heads, uses):
     assert len(uses) == 2
 
 
-def test_large_scores_are_not_blurred_in_bf16(uses):
+@pytest.mark.parametrize("scale", [None, 0.1])
+@pytest.mark.parametrize(("kv_heads", "length"), [(2, 300), (4, 300), (1, 1030)])
+def test_gradients_equal_those_of_the_fused_kernel(kv_heads, length, scale, uses):
+    states = [torch.randn(2, n, length, 8, requires_grad=True) for n in (4, kv_heads, kv_heads)]
+
+    def run():
+        output = sdpa(*states, is_causal=True, scale=scale, enable_gqa=True)
+        return output, *torch.autograd.grad(output.square().sum(), states)
+
+    expected = run()
+    with cpu_attention.attention_by_products(CPU, torch.float32):
+        torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+    assert uses
+
+
+@pytest.mark.parametrize("length", [512, 1024])
+def test_large_scores_are_not_blurred_in_bf16(length, uses):
     """A bias on queries and keys, as in Qwen2, gives scores near 800, where bf16 steps by 4."""
     torch.manual_seed(0)
-    q, k, v = (torch.randn(1, 1, 1024, 64).bfloat16() for _ in range(3))
+    q, k, v = (torch.randn(1, 1, length, 64).bfloat16() for _ in range(3))
     q[..., 0] = k[..., 0] = 80
     expected = sdpa(q.float(), k.float(), v.float(), is_causal=True)
     with cpu_attention.attention_by_products(CPU, q.dtype):

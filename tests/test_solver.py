@@ -336,3 +336,21 @@ def test_pairs_are_matched_at_the_lowest_cost(seed):
         cost(torch.tensor(order).view(3, 2)).sum() for order in itertools.permutations(range(6))
     )
     assert_close(cost(best_groups(cost, 6, 2)).sum(), lowest)
+
+
+def test_the_refit_does_not_depend_on_its_blocks(monkeypatch):
+    source = random_attention(SPEC(rotary_dims=2), 4, 1, biased=False)
+    objective, spoiled = OracleObjective(source), source.updated({"o": 0.5 * source["o"]})
+    whole = refit_output(spoiled, objective)["o"]
+    monkeypatch.setattr("gqa_convert.solver.refit._BLOCK", 5)
+    assert_close(refit_output(spoiled, objective)["o"], whole)
+
+
+def test_eigenproblems_give_the_same_in_threads(monkeypatch):
+    source = random_attention(SPEC(rotary_dims=2), 8, 1, biased=False)
+    objective = OracleObjective(source)
+    alone = fitted_to(fewer(source, 2), objective, epochs=0)
+    monkeypatch.setattr("gqa_convert.solver.subspace._CHUNK", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    assert_close(fitted_to(fewer(source, 2), objective, epochs=0).errors, alone.errors)

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-SHORTEST = 1024  # on shorter windows, attention is too small a share to matter
+SHORTEST = 256  # on shorter windows, attention is too small a share to matter
+_LONG = 1024  # from here, one head at a time fills the cache
+_QUERY_BLOCK = 128
 _QUERIES_PER_THREAD = 128  # their scores stay in the core's cache
 _MOST_SCORES = 2**24
 
@@ -31,7 +33,7 @@ def products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
 def attention_by_products(
     device: torch.device, dtype: torch.dtype, padded: Padded = lambda *_: None
 ) -> Iterator[None]:
-    """For inference. Calls that it does not suit, such as those with a mask, run as ever."""
+    """Calls that it does not suit, such as those with a mask, run as ever."""
     with _Products(padded) if products_are_faster(device, dtype) else nullcontext():
         yield
 
@@ -63,7 +65,9 @@ class _Products(TorchFunctionMode):
             return None
         scale = query.shape[3] ** -0.5 if scale is None else scale
         if is_causal and query.shape[2] == key.shape[2] >= SHORTEST:
-            return _causal(query, key, value, scale)
+            graded = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+            attend = _causal_all_heads if graded or query.shape[2] < _LONG else _causal
+            return attend(query, key, value, scale)
         if not is_causal and query.shape[2] == 1 and (buffers := self._padded(key, value)):
             return _last_token(query, *buffers, key.shape[2], scale)
         return None
@@ -96,6 +100,22 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             scores[:, start:] += future[: end - start, : end - start]
             output[row, start:end, head] = scores.softmax(-1) @ v[:end]
     return output.transpose(1, 2)
+
+
+def _causal_all_heads(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Differentiable. The queries of a group are rows of one product."""
+    shape, group = query.shape, query.shape[1] // key.shape[1]
+    q, k, v = query.reshape(-1, group, *shape[2:]), key.flatten(0, 1), value.flatten(0, 1)
+    with torch.no_grad():
+        offsets = _offsets(q, k[:, None, :1], k[:, None])
+    end, outputs = 0, []
+    for block in q.split(_QUERY_BLOCK, 2):
+        start, end = end, end + block.shape[2]
+        future = query.new_full((end - start, end), -torch.inf).triu_(start + 1)
+        scores = (offsets[:, :, start:end] + future).flatten(1, 2)
+        scores = scores.baddbmm(block.flatten(1, 2), k[:, :end].mT, beta=scale, alpha=scale)
+        outputs.append((scores.softmax(-1) @ v[:, :end]).unflatten(1, (group, -1)))
+    return torch.cat(outputs, 2).view(*shape[:3], -1)
 
 
 def _last_token(query: Tensor, key: Tensor, value: Tensor, length: int, scale: float) -> Tensor:

@@ -35,8 +35,10 @@ class ClosedForm:
         self, source: Attention, target: AttentionSpec, attended: Moments, sensitivity: Sensitivity
     ) -> None:
         self._source, self._target = source, target
-        self._attended, self._sensitivity = attended, sensitivity
-        self._key_mean, self._keys = _projected(source, "k", attended)
+        self._attended, self._device = attended, attended.mean.device
+        # Each frequency is a tiny problem of its own, for which a GPU would only wait on launches.
+        self._sensitivity = Sensitivity(*(one.cpu() for one in vars(sensitivity).values()))
+        self._key_mean, self._keys = (one.cpu() for one in _projected(source, "k", attended))
         self._value_mean, values = _projected(source, "v", attended)
         self._values = self._value_problem(values, sensitivity)
         self._plain = None
@@ -72,15 +74,13 @@ class ClosedForm:
         size = self._source.kv_heads // self._target.kv_heads
 
         def total(groups: Tensor) -> Tensor:
-            groups = groups.to(self._key_mean.device)
-            return torch.stack([one.cost(groups, size) for one in problems if one]).sum(0).cpu()
+            return torch.stack([one.cost(groups, size) for one in problems if one]).sum(0)
 
         return total
 
     def merged(self, groups: Tensor, layouts: Sequence[KeyLayout]) -> Iterator[Attention]:
         """One attention for each layout of its keys. They share their values."""
-        groups = groups.to(self._key_mean.device)
-        source = self._source.reordered(groups.flatten())
+        source = self._source.reordered(groups.flatten().to(self._device))
         into, read = self._real_maps(self._values, "v", groups, slice(None))
         shared = _mapped(source, "v", "o", into, read)
         if "o_bias" in source.parts:
@@ -125,9 +125,9 @@ class ClosedForm:
         old, new = slice(spec.rotary_dims, None), slice(target.rotary_dims, None)
         if self._plain:
             if spec.linear:
-                a, b = self._real_maps(self._plain, "k", groups, old)
+                a, b = (one.cpu() for one in self._real_maps(self._plain, "k", groups, old))
             else:  # a norm lets no general map through, so these keep the plain mean
-                b = torch.eye(*read[0, 0, old, new].shape, device=groups.device)
+                b = torch.eye(*read[0, 0, old, new].shape)
                 a = b.T / groups.shape[1]
             into[..., new, old], read[..., old, new] = a, b * layout.plain_gain
         for problem in self._bands(layout):
@@ -136,13 +136,13 @@ class ClosedForm:
             after = pair_dims(target, problem.band.target)
             write_complex(into, after, before, a)
             write_complex(read, before, after, b * layout.rotary_gain)
-        return into, read
+        return into.to(self._device), read.to(self._device)
 
     def _real_maps(
         self, problem: SubspaceProblem, part: str, groups: Tensor, rows: slice
     ) -> tuple[Tensor, Tensor]:
         """Every new row gets the length of a typical old one, which suits 16-bit storage."""
-        into, read = problem.solve(groups)
+        into, read = (one.to(self._device) for one in problem.solve(groups))
         old = self._source[part][groups][:, :, rows]
         typical = old.square().sum(-1).mean((1, 2), keepdim=True).sqrt()
         length = (into @ old).sum(1, keepdim=True).norm(dim=-1)

@@ -47,7 +47,7 @@ class BandProblem:
         turned = (shifts[re] + shifts[im]) / (weight.sum(0).diagonal().real + TINY)
         mean = torch.complex(mean[:, re], mean[:, im]) * turned.clamp(1e-3, 4).sqrt()
         moment = hermitian(covariance) + mean[:, None, :, None] * mean[None, :, None, :].conj()
-        self._angles = torch.tensor(band.angles, device=mean.device)
+        self._angles = torch.tensor(band.angles)
         if len(band.source) > 1:
             # Two frequencies can share a number only as far as they stay in phase.
             apart = (self._angles[:, None] - self._angles) * _DISTANCE_SPREAD
