@@ -67,6 +67,17 @@ class FitPlan:
     epochs: int
     repairs_drift: bool
     check: CheckPlan
+    batch_windows: int = 1  # a step of refinement takes one batch, so this changes the weights
+    working_bytes: int | None = None  # the memory for one layer's work; activations get the rest
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What a resumed or replayed fit takes over, whatever its own device would choose."""
+        return {
+            "tokens": self.mixture.total,
+            "epochs": self.epochs,
+            "batch_windows": self.batch_windows,
+        }
 
 
 @dataclass(frozen=True)
@@ -118,7 +129,7 @@ class Plan:
         """Each stage's resolved settings, for `--dry-run`, the work folder and the manifest."""
         stages: dict[str, Any] = {}
         if isinstance(self.merge, FitPlan):
-            stages["fit"] = {"tokens": self.merge.mixture.total, "epochs": self.merge.epochs}
+            stages["fit"] = self.merge.counts
         elif self.merge:
             stages["pool"] = {"method": self.merge.method}
         if self.distill:

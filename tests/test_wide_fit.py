@@ -118,9 +118,9 @@ def test_an_interrupted_wide_fit_ends_with_the_same_weights(case, text, out, tmp
     source, kv_heads, width = saved(case, tmp_path)
     options = {"kv_heads": kv_heads, "head_dim": width, "data": [text], **SHORT}
     gqa_convert.convert(source, tmp_path / "whole", **options)
-    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.8)):
+    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.7)):
         gqa_convert.convert(source, out, **options)
-    assert list(tmp_path.glob("out.work/blocks/streams-1.*"))
+    assert [path.name[:7] for path in tmp_path.glob("out.work/blocks/*")] == ["block-0"]
     gqa_convert.convert(source, out, **options)
     assert same_weights(out, tmp_path / "whole")
 

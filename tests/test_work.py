@@ -162,7 +162,7 @@ def test_a_kill_at_any_rename_or_removal_loses_nothing(llama, pooled, fitted, te
 
 def test_fit_continues_from_its_last_block(llama, fitted, text, out, tmp_path):
     options = {"kv_heads": 2, "data": [text], "calibration_tokens": 4096}
-    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.75)):
+    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Fitting", 0.7)):
         gqa_convert.convert(llama, out, **options)
     assert not out.exists()
     with pytest.raises(RefusedError, match="differs in --effort, --seed"):

@@ -1,9 +1,10 @@
 """Passes that hold one block at a time, and their activations, which spill to disk."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,9 @@ from gqa_convert.runtime.hardware import free_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 
 CPU_BUDGET = 256 * 2**20
+PASS_VALUES_PER_WIDTH = 24  # what a block holds at its peak for each token, in hidden sizes
+_STORE_SHARE = 0.85  # the rest is for masks, rotary tables and the allocator's gaps
+_MOST_BATCH_TOKENS = 2**15  # more make no GPU faster
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,21 @@ class ActivationStore:
             self._gaps.setdefault(item.like.nbytes, []).append(item.offset)
 
 
+def activation_room(device: torch.device, working: int | None) -> int:
+    """The bytes of activations that stay in memory. `working` is what else the job needs there."""
+    if device.type == "cpu":
+        return CPU_BUDGET
+    free = free_memory(device)
+    return free // 3 if working is None else max(int(_STORE_SHARE * (free - working)), 0)
+
+
 @contextmanager
-def open_activation_store(folder: Path, device: torch.device) -> Iterator[ActivationStore]:
+def open_activation_store(
+    folder: Path, device: torch.device, working: int | None = None
+) -> Iterator[ActivationStore]:
     """The file has no name, so not even a kill leaves it behind."""
     folder.mkdir(parents=True, exist_ok=True)
-    budget = free_memory(device) // 3 if device.type == "cuda" else CPU_BUDGET
+    budget = activation_room(device, working)
     with tempfile.TemporaryFile(dir=folder) as file:
         yield ActivationStore(file, device, budget)
 
@@ -93,6 +107,14 @@ class ActivationCache:
             self._store.drop(self._items[index])
         self._items[index] = self._store.put(tensor)
 
+    def __contains__(self, index: int) -> bool:
+        return index in self._items
+
+    def pop(self, index: int) -> Tensor:
+        tensor = self[index]
+        self._store.drop(self._items.pop(index))
+        return tensor
+
     def clear(self) -> None:
         while self._items:
             self._store.drop(self._items.popitem()[1])
@@ -101,13 +123,45 @@ class ActivationCache:
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # (B, T)
-    positions: Tensor | None = None  # (1, T), where they are not 0, 1, 2 and so on
+    positions: Tensor | None = None  # (1, T) or (B, T), where they are not 0, 1, 2 and so on
     mask: Tensor | None = None  # (B, T): the tokens whose prediction counts, where not all do
 
     @property
     def scored(self) -> int:
         """How many predictions a loss sums. Nothing predicts the first token of a row."""
         return self.tokens[:, 1:].numel() if self.mask is None else int(self.mask[:, 1:].sum())
+
+
+def like_batches(batches: Sequence[Batch], most_tokens: Callable[[int], int]) -> list[list[int]]:
+    """Indices of batches that can run as one, of at most `most_tokens(length)` tokens."""
+    groups: list[list[int]] = []
+    filling: dict[object, list[int]] = {}
+    for index, batch in enumerate(batches):
+        length = batch.tokens.shape[1]
+        # longrope changes the table for a whole batch once any position reaches a power of two.
+        last = length - 1 if batch.positions is None else int(batch.positions.max())
+        key = (length, last.bit_length())
+        members = [*filling.get(key, ()), index]
+        if key in filling and sum(batches[i].tokens.numel() for i in members) <= most_tokens(
+            length
+        ):
+            filling[key].append(index)
+        else:
+            filling[key] = [index]
+            groups.append(filling[key])
+    return groups
+
+
+def stacked(batches: Sequence[Batch]) -> Batch:
+    """One batch for a forward pass, from several of equal length."""
+    if len(batches) == 1:
+        return batches[0]
+    tokens = torch.cat([one.tokens for one in batches])
+    if all(one.positions is None for one in batches):
+        return Batch(tokens)
+    plain = torch.arange(tokens.shape[1])
+    rows = [(plain if x.positions is None else x.positions).expand_as(x.tokens) for x in batches]
+    return Batch(tokens, torch.cat(rows))
 
 
 def embed(
@@ -130,10 +184,27 @@ def final_states(
     network: LazyModel, batches: Sequence[Batch], store: ActivationStore, tick: Tick
 ) -> ActivationCache:
     """The last block's outputs. `tick` hears of every token that passes a block."""
-    hidden, calls = embed(network, batches, store)
+    groups = like_batches(batches, partial(_batch_tokens, network))
+    joined = [stacked([batches[one] for one in group]) for group in groups]
+    hidden, calls = embed(network, joined, store)
     for layer, block in enumerate(network.blocks):
         with network.loaded(layer):
-            for index, batch in enumerate(batches):
+            for index, batch in enumerate(joined):
                 hidden[index] = calls[index][layer](block, hidden[index])
                 tick(batch.tokens.numel())
-    return hidden
+    states = ActivationCache(store)
+    for index, group in enumerate(groups):
+        parts = hidden.pop(index).split([len(batches[one].tokens) for one in group])
+        for one, part in zip(group, parts, strict=True):
+            states[one] = part
+    return states
+
+
+def _batch_tokens(network: LazyModel, length: int) -> int:
+    """How many tokens a pass takes at once. A CPU gains nothing from more than it is handed."""
+    if network.device.type == "cpu":
+        return 0
+    config = network.module.config
+    scores = 10 * config.num_attention_heads * length  # in case no fused kernel serves it
+    per_token = PASS_VALUES_PER_WIDTH * config.hidden_size * network.dtype.itemsize + scores
+    return min(free_memory(network.device) // 3 // int(per_token), _MOST_BATCH_TOKENS)

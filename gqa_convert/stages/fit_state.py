@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -19,7 +20,11 @@ _GROUPS = "groups"
 
 @dataclass(frozen=True)
 class FitState:
-    """Hidden states are written after a block's weights, so their file marks it as finished."""
+    """Every file is written whole or not at all.
+
+    A block is finished once its weights are there. The hidden states are far larger and are saved
+    only now and then, since running the finished blocks again gives exactly the same ones.
+    """
 
     folder: Path
     source: ModelSpec
@@ -34,13 +39,8 @@ class FitState:
     def _states(self) -> dict[int, Path]:
         return {int(path.stem.rpartition("-")[2]): path for path in self.folder.glob("streams-*")}
 
-    @property
-    def finished(self) -> int:
-        return max(self._states(), default=0)
-
-    def can_fit(self, target: ModelSpec) -> bool:
-        """False where blocks have been finished without this target."""
-        return not self.finished or self._block(0, target).exists()
+    def finished(self, target: ModelSpec) -> int:
+        return next(layer for layer in count() if not self._block(layer, target).exists())
 
     def write_block(
         self, layer: int, target: ModelSpec, groups: Tensor, tensors: Mapping[str, LazyTensor]
@@ -54,17 +54,21 @@ class FitState:
         return tensors, tensors.pop(_GROUPS).load().tolist()
 
     def write_states(
-        self, finished: int, caches: Mapping[str, ActivationCache], key: str, count: int
+        self, finished: int, caches: Mapping[str, ActivationCache], key: str, batches: int
     ) -> None:
         """`key` stands for the batches that these are the states of."""
-        earlier, entries = self._states(), {}
+        entries = {}
         for name, cache in caches.items():
-            for index in range(count):
+            for index in range(batches):
                 like, read = held(cache.like(index)), partial(cache.__getitem__, index)
                 entries[f"{key}/{name}/{index}"] = ComputedTensor(like.dtype, like.shape, read)
         write_file(self.folder / f"streams-{finished}.safetensors", entries)
-        for path in earlier.values():
-            path.unlink()
+        self.discard_states(keep=finished)
+
+    def discard_states(self, keep: int | None = None) -> None:
+        for finished, path in self._states().items():
+            if finished != keep:
+                path.unlink()
 
     def read_states(
         self,
@@ -74,11 +78,12 @@ class FitState:
         dtype: torch.dtype,
     ) -> int:
         """Returns the number of blocks that `caches` are now past: none, for other batches."""
-        saved = read_header(self._states()[self.finished]) if self.finished else {}
+        finished = max(self._states(), default=0)
+        saved = read_header(self._states()[finished]) if finished else {}
         if not all(f"{key}/{name}/0" in saved for name in caches):
             return 0
         for entry, tensor in saved.items():
             _, name, index = entry.split("/")
             if name in caches:
                 caches[name][int(index)] = tensor.load().to(device, dtype)
-        return self.finished
+        return finished

@@ -1,6 +1,6 @@
 """One real block with its attention exchanged: the `LayerObjective` that the fit is handed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -82,8 +82,15 @@ class BlockReconstruction:
         hidden: ActivationCache,
         store: ActivationStore,
         calibration: CalibrationSet,
+        stored: torch.dtype,
+        onward: int,
     ) -> None:
-        """`student_attention` is the attention module at the target's shape, with no weights."""
+        """`student_attention` is the attention module at the target's shape, with no weights.
+
+        `stored` is the type that the fitted weights will be saved in, and the first `onward`
+        batches go on to the next block.
+        """
+        self._stored, self._onward = stored, onward
         self._block, self._student_block = block, replace(block, calls=student_calls)
         self._student_attention = student_attention
         self._hidden = hidden
@@ -97,11 +104,11 @@ class BlockReconstruction:
         self._calls: dict[int, ModuleCall] = {}
         self._student_calls: dict[int, ModuleCall] = {}
         self._weights: dict[int, Tensor] = {}
-        self._inputs, self._targets, self._outputs = (
-            ActivationCache(store),
-            ActivationCache(store),
-            ActivationCache(store),
+        self._inputs, self._targets, self._outputs, self._heads = (
+            ActivationCache(store) for _ in range(4)
         )
+        # The refit's last attention, as given and as it will be saved. `_heads` are its outputs.
+        self._refitted: tuple[Attention, Attention] | None = None
 
     def observe(self, batch: int, source: tuple[Tensor, Tensor] | None) -> None:
         """`source` is the source's attention output and residual. None uses the student's."""
@@ -163,8 +170,20 @@ class BlockReconstruction:
             output = self.output(attention, self.inputs(batch), batch)
         return heads[0].detach(), output
 
+    def _as_saved(self, attention: Attention) -> Attention:
+        """In one layout too, so that a resumed run rounds exactly as the first would have."""
+        like = self.inputs(0)
+        return attention.map(
+            lambda part: part.to(self._stored).to(like.device, like.dtype, copy=True).contiguous()
+        )
+
     def head_outputs(self, attention: Attention, batch: int) -> tuple[Tensor, Tensor]:
-        heads, output = self._tapped(attention, batch)
+        if self._refitted is None or self._refitted[0] is not attention:
+            self._refitted = attention, self._as_saved(attention)
+            self._heads.clear()
+        heads, output = self._tapped(self._refitted[1], batch)
+        if batch < self._onward:
+            self._heads[batch] = heads
         spec = self._block.spec.attention
         # Regression cannot see through a norm, so there it aims at the source's own output.
         wanted = (
@@ -193,15 +212,30 @@ class BlockReconstruction:
         keys = keys.unflatten(2, gradient.shape[:2]).permute(2, 0, 3, 1)
         return keys, heads.unflatten(2, (spec.heads, -1)).transpose(1, 2)
 
-    def advance(self, attention: Attention, batch: int) -> None:
-        """Move the student's hidden states past this block."""
-        output, hidden = self.output(attention, self.inputs(batch), batch), self._hidden[batch]
-        self._hidden[batch] = (
-            hidden + output
-            if self._block.parallel
-            else self._block.with_output(hidden, batch, output)
-        )
+    def advance(self, attention: Attention) -> Iterator[int]:
+        """Move the student's hidden states past this block, yielding each batch that has."""
+        block, attention = self._block, self._as_saved(attention)
+        before_output = attention.parts.keys() - {"o", "o_bias"}
+        if self._refitted and not all(
+            torch.equal(attention[name], self._refitted[1][name]) for name in before_output
+        ):
+            self._heads.clear()
+        weight, bias = attention["o"].flatten(0, 1).T, attention.parts.get("o_bias")
+        ends_in_projection = False
+        for batch in range(self._onward):
+            if ends_in_projection and batch in self._heads:
+                output = nn.functional.linear(self._heads.pop(batch), weight, bias)
+            else:
+                heads, output = self._tapped(attention, batch)
+                if not batch:  # an unlisted family may do more, or round in another order
+                    projected = nn.functional.linear(heads, weight, bias)
+                    ends_in_projection = torch.equal(projected, output)
+            hidden = self._hidden[batch]
+            self._hidden[batch] = (
+                hidden + output if block.parallel else block.with_output(hidden, batch, output)
+            )
+            yield batch
 
     def close(self) -> None:
-        for cache in (self._inputs, self._targets, self._outputs):
+        for cache in (self._inputs, self._targets, self._outputs, self._heads):
             cache.clear()
