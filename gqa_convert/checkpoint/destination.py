@@ -100,8 +100,12 @@ def nearest_folder(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(nearest_folder(path)).free
+
+
 def require_disk(path: Path, needed: int) -> None:
-    free = shutil.disk_usage(nearest_folder(path)).free
+    free = free_disk(path)
     if needed > free:
         raise RefusedError(
             f"This needs {needed / 1e6:,.0f} MB at {path}, and {free / 1e6:,.0f} MB are free.",

@@ -88,6 +88,11 @@ class WorkFolder:
         job.pop("plan", None)
         return job
 
+    def plan(self) -> dict[str, Any]:
+        """What the settings of the saved state were resolved to."""
+        plan = read_object(self.path(_JOB)).get("plan") if self.job() else None
+        return plan if isinstance(plan, dict) else {}
+
     def record_job(self, job: dict[str, Any], plan: dict[str, Any]) -> None:
         write_object(self.path(_JOB), {"format_version": _FORMAT_VERSION, **job, "plan": plan})
 

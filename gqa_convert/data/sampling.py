@@ -67,6 +67,13 @@ class ModelSamples:
         logits = 16 * self._model.vocabulary
         return self._model.spec.cache_bytes_per_token(self._itemsize) * self._length + logits
 
+    def rows_at_once(self) -> int:
+        """About how many rows a batch will have, reckoned before the model is loaded."""
+        spare = free_memory(self._device) - self._model.parameters * self._itemsize
+        return max(
+            min(spare // 2 // self._row_bytes(), _MOST_ROWS[self._device.type]), _FEWEST_ROWS
+        )
+
     def memory_needed(self, **counts: int) -> int:
         """Refuses if these counts of tokens call for sampling and the model does not fit."""
         if not self._missing(**counts):

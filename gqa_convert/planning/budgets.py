@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
@@ -13,7 +14,7 @@ from gqa_convert.plan import CheckPlan, EvalLengths, FitPlan
 if TYPE_CHECKING:
     from gqa_convert.data.mixture import MixturePlan
 
-# Calibration tokens and passes of refinement: for a small model, and for any other.
+# Calibration tokens and passes of refinement on a CPU: for a small model, and for any other.
 _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "quick": ((8_192, 0), (2_048, 0)),
     "normal": ((49_152, 3), (8_192, 1)),
@@ -21,6 +22,7 @@ _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
 _SMALL_MODEL = 500 * 10**6
+_SANE_COUNTS = {"tokens": range(1, 2**40), "epochs": range(100), "batch_windows": range(1, 1025)}
 
 
 def is_small(model: Model) -> bool:
@@ -44,10 +46,21 @@ def eval_lengths(
     return EvalLengths(context, seq_len or min(SEQ_LEN, context), windows)
 
 
-def plan_fit(model: Model, effort: Effort, tokens: int | None, check: CheckPlan) -> FitPlan:
+def plan_fit(
+    model: Model, effort: Effort, tokens: int | None, check: CheckPlan, recorded: Mapping[str, Any]
+) -> FitPlan:
+    """A CPU's budget, but for the `FitPlan.counts` that an earlier run `recorded`."""
+    for name, sane in _SANE_COUNTS.items():
+        if name in recorded and not (type(recorded[name]) is int and recorded[name] in sane):
+            raise RefusedError(
+                f"The recorded plan of this fit has no valid number for {name}.",
+                "Get the manifest again from its output, or add --restart for a work folder.",
+            )
     usual, epochs = _BUDGETS[effort][not is_small(model)]
-    mixture = plan_mixture(model, tokens or usual, check.lengths.seq_len, check)
-    return FitPlan(mixture, epochs, effort != "quick", check)
+    tokens = tokens or recorded.get("tokens", usual)
+    mixture = plan_mixture(model, tokens, check.lengths.seq_len, check)
+    epochs, windows = recorded.get("epochs", epochs), recorded.get("batch_windows", 1)
+    return FitPlan(mixture, epochs, effort != "quick", check, windows)
 
 
 def plan_mixture(

@@ -1,11 +1,10 @@
 """Resolves the options of `convert`, `uptrain` and `sweep` into a `Plan`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from gqa_convert import progress
 from gqa_convert.architectures.model import Model, model_at, open_model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.cache import cache_folder, is_writable
@@ -24,8 +23,8 @@ from gqa_convert.checkpoint.work import MODEL, WorkFolder
 from gqa_convert.data.files import DataFiles, find_data
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Convert, Effort, Job, Sweep, Uptrain
-from gqa_convert.plan import CheckPlan, DistillPlan, Plan, PoolPlan, PushPlan
-from gqa_convert.planning import budgets, judging, resources, shapes
+from gqa_convert.plan import CheckPlan, DistillPlan, FitPlan, Plan, PoolPlan, PushPlan
+from gqa_convert.planning import budgets, gpu_budget, judging, resources, shapes
 from gqa_convert.planning.fingerprint import Fingerprint
 from gqa_convert.planning.origins import locate_model, locate_original
 from gqa_convert.results import Needs
@@ -39,14 +38,13 @@ def plan_convert(
 ) -> Plan:
     """A replay keeps the shape and the calibration budget that its manifest resolved."""
     data = [find_data(one) for one in options.data]
-    model, notes, tokens = model_at(options.model, options.revision), [], 0
+    model, notes = model_at(options.model, options.revision), []
     kv_heads, head_dim = options.kv_heads, options.head_dim
     if replayed:
         kv_heads, head_dim = (
             replayed.kv_heads,
             replayed.head_dim if options.cache_ratio else head_dim,
         )
-        tokens = replayed.steps[0].tokens_learned - options.uptrain_tokens
     if kv_heads is None:
         ratio = options.cache_ratio or 1
         target, why = shapes.best_shape(model, ratio, options.method, options.custom_code)
@@ -58,9 +56,11 @@ def plan_convert(
     learns = (options.method == "fit" and target != model.spec) or options.uptrain_tokens > 0
     judged = (options.gates, options.eval_data, options.windows, options.task)
     measures = learns or options.method == "fit" or any(judged)
-    plan, check = _with_merge(plan, options, measures, max(tokens, 0))
+    recorded = _recorded_counts(plan, options, replayed)
+    plan, check = _with_merge(plan, options, measures, recorded)
     if check and options.uptrain_tokens:
         plan = _with_distill(plan, options, options.uptrain_tokens, model, check)
+    plan = _with_device_budget(plan, options, recorded)
     return replace(plan, rejects_collapse=learns and role != "step", notes=[*notes, *plan.notes])
 
 
@@ -95,7 +95,8 @@ def plan_sweep(options: Sweep) -> Plan:
         # A kill during the last clean-up left both.
         plan = replace(plan, destination=replace(plan.destination, overwrite=True))
     _require_free(plan, options)
-    return _with_merge(plan, options, measures=True)[0]
+    recorded = _recorded_counts(plan, options, None)
+    return _with_device_budget(_with_merge(plan, options, True, recorded)[0], options, recorded)
 
 
 def as_convert(sweep: Plan, target: ModelSpec) -> Plan:
@@ -248,8 +249,39 @@ def first_rows(plan: Plan, options: Job) -> list[str]:
     ]
 
 
+def _recorded_counts(
+    plan: Plan, options: Convert | Sweep, replayed: Manifest | None
+) -> Mapping[str, Any]:
+    """The budget of the fit that this job has finished, continues or replays, if any."""
+    stages: Any = {}
+    if plan.finished:
+        stages = read_manifest(plan.destination.out / MANIFEST).steps[-1].plan
+    elif not options.restart:
+        stages = WorkFolder(plan.destination).plan()
+    if not stages and replayed and isinstance(options, Convert):
+        step = replayed.steps[0]
+        tokens = step.tokens_learned - options.uptrain_tokens  # all that older manifests say
+        stages = step.plan or {"fit": {"tokens": tokens} if tokens > 0 else {}}
+    return counts if isinstance(counts := stages.get("fit"), dict) else {}
+
+
+def _with_device_budget(plan: Plan, options: Convert | Sweep, recorded: Mapping[str, Any]) -> Plan:
+    """Comes last, so that a GPU's larger fit takes only the disk that the other stages leave."""
+    model, targets, least = plan.model, plan.targets, plan.merge
+    if not isinstance(least, FitPlan) or least.check.device.type == "cpu":
+        return plan
+    fit, chooses = least, not options.calibration_tokens
+    if not (recorded or plan.finished):
+        fit = gpu_budget.on_gpu(plan, least, options.effort, chooses)
+    fit = replace(fit, working_bytes=resources.fit_working_bytes(model, targets, fit))
+    (before, _), (disk, memory) = (
+        resources.merge_needs(model, targets, one, one.check) for one in (least, fit)
+    )
+    return _needing(plan, disk - before, memory, merge=fit)
+
+
 def _with_merge(
-    plan: Plan, options: Convert | Sweep, measures: bool, tokens: int = 0
+    plan: Plan, options: Convert | Sweep, measures: bool, recorded: Mapping[str, Any]
 ) -> tuple[Plan, CheckPlan | None]:
     model, fit, check = plan.model, None, None
     budgets.eval_lengths(model.spec, options.context, None, 1)
@@ -257,11 +289,7 @@ def _with_merge(
     if measures:
         plan, check = _with_check(plan, options, options.effort, model)
     if check and fits:
-        fit = budgets.plan_fit(model, options.effort, options.calibration_tokens or tokens, check)
-        if check.device.type == "cuda" and options.effort != "thorough":
-            progress.note(
-                "On a GPU, --effort thorough takes little longer and gives a better model."
-            )
+        fit = budgets.plan_fit(model, options.effort, options.calibration_tokens, check, recorded)
     needs = resources.merge_needs(model, plan.targets, fit, check if fit else plan.check)
     return _needing(plan, *needs, merge=fit or PoolPlan(options.method, options.seed)), check
 

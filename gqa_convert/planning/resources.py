@@ -40,9 +40,10 @@ def _itemsize(model: Model, device: torch.device) -> int:
 
 def _pass_bytes(model: Model, tokens: int, device: torch.device) -> int:
     """Peak activations of one window in one block, without gradients."""
+    from gqa_convert.runtime.activations import PASS_VALUES_PER_WIDTH
     from gqa_convert.runtime.hardware import attention_matrix_bytes
 
-    rows = 24 * tokens * model.spec.hidden * _itemsize(model, device)
+    rows = PASS_VALUES_PER_WIDTH * tokens * model.spec.hidden * _itemsize(model, device)
     return rows + attention_matrix_bytes(model, tokens, device)
 
 
@@ -60,6 +61,32 @@ def decoding_bytes(model: Model, cached_tokens: int, device: torch.device) -> in
     return model.parameters * size + model.spec.cache_bytes_per_token(size) * cached_tokens
 
 
+def fit_working_bytes(model: Model, targets: Sequence[ModelSpec], fit: FitPlan) -> int:
+    """Peak memory of a fit, apart from the activations that it keeps."""
+    device, mixture = fit.check.device, fit.mixture
+    fitted = max(one.attention_parameters for one in (model.spec, *targets))
+    # Beyond the first window, with the fp32 copies that the losses make.
+    batch = (
+        2 * (fit.batch_windows - 1) * mixture.seq_len * _pass_bytes(model, mixture.longest, device)
+    )
+    return layerwise_bytes(model, device, mixture.context, fitted) + batch // mixture.longest
+
+
+def activation_bytes(model: Model, targets: Sequence[ModelSpec], device: torch.device) -> int:
+    """What a fit keeps for each token: the streams, and one attention's inputs, aims and heads."""
+    spec = model.spec
+    streams, shared = 1 + len(targets), 2 * (len(targets) > 1)
+    widths = streams + shared + 2 + (spec.attention.join == "normed")
+    heads = max(one.heads * one.head_dim for one in targets)
+    return (widths * spec.hidden + heads) * _itemsize(model, device)
+
+
+def fit_disk_per_token(model: Model, targets: Sequence[ModelSpec], device: torch.device) -> int:
+    """The activations, which may spill, and the saved streams with their successors."""
+    saved = 2 * (1 + len(targets)) * model.spec.hidden * _itemsize(model, device)
+    return activation_bytes(model, targets, device) + saved
+
+
 def merge_needs(
     model: Model, targets: Sequence[ModelSpec], fit: FitPlan | None, check: CheckPlan | None
 ) -> tuple[int, int]:
@@ -70,14 +97,16 @@ def merge_needs(
     from gqa_convert.runtime.hardware import require_memory
 
     device, lengths = check.device, check.lengths
-    fitted = max(one.attention_parameters for one in (model.spec, *targets)) if fit else 0
-    memory = layerwise_bytes(model, device, lengths.context, fitted)
+    memory = (
+        fit_working_bytes(model, targets, fit)
+        if fit
+        else layerwise_bytes(model, device, lengths.context)
+    )
     require_memory(memory, device, "One layer", "Lower --context, or use a larger device.", False)
     if fit:
-        # Finished blocks, and the activations that may spill.
         blocks = sum(one.attention_parameters * one.layers for one in targets)
-        activations = (len(targets) + 7) * fit.mixture.total * model.spec.hidden
-        disk += blocks * model.checkpoint.itemsize + activations * _itemsize(model, device)
+        disk += blocks * model.checkpoint.itemsize
+        disk += fit.mixture.total * fit_disk_per_token(model, targets, device)
     learned = fit.mixture.text_tokens if fit else 0
     return disk, max(memory, check.text.require(lengths.held_out, learned, lengths.seq_len))
 
