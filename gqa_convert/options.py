@@ -114,7 +114,7 @@ class Merging(Options):
     method: Method = option("fit", "How a group's heads become one.")
     effort: Effort = option("normal", "Time spent on `fit`.")
     calibration_tokens: int | None = option(
-        None, "Tokens that `fit` learns from. Default: by effort and size.", 1024, 10**8
+        None, "Tokens that `fit` learns from. Default: by effort, size and device.", 1024, 10**8
     )
     custom_code: bool = option(
         False, "Allow a gpt2 or opt output that needs trust_remote_code to load."
