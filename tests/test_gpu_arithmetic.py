@@ -3,7 +3,7 @@
 import pytest
 import torch
 from emulated_gpu import emulated_gpus
-from tiny import load, save_tiny, some_tokens, tiny_tokenizer
+from tiny import save_tiny, some_tokens, tiny_tokenizer
 from tiny_models import tiny_model
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -26,13 +26,14 @@ def loaded(folder, device=CUDA, dtype=None):
 
 
 @pytest.mark.parametrize(
-    "row", ["llama", "mistral", "granite", "gpt_bigcode", "falcon", "falcon/old"]
+    ("row", "heads"),
+    [("llama", 2), ("mistral", 2), ("granite", 2), ("falcon", 2), ("gpt2", 2), ("gpt2", 1)],
 )
-def test_grouped_heads_reach_a_fused_kernel_without_bf16(row, tmp_path):
+def test_grouped_heads_reach_a_fused_kernel_without_bf16(row, heads, tmp_path):
     source, out = save_tiny(tmp_path / "source", row), tmp_path / "out"
-    gqa_convert.convert(source, out, kv_heads=1, method="mean", device="cpu")
+    gqa_convert.convert(source, out, kv_heads=heads, method="mean", custom_code=True, device="cpu")
     tokens = some_tokens(2, 6)
-    wanted = load(out)(tokens).logits
+    wanted = loaded(out, torch.device("cpu")).module(tokens).logits
     with emulated_gpus(bf16=False) as counts:
         decoder = Decoder(loaded(out).module, 6)
         found = [decoder.step(part).cpu() for part in tokens.split(5, dim=1)]

@@ -19,6 +19,12 @@ class GroupedBigCodeConfig(GPTBigCodeConfig):
         self.num_key_value_heads = num_key_value_heads
 
 
+def _flash_serves(query: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """CUDA's other fused kernel takes no grouped heads, and the unfused one holds every score."""
+    ampere = torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return ampere and mask is None and query.dtype != torch.float32
+
+
 class GroupedAttention(nn.Module):
     """`c_attn` holds, for each KV head, its queries, then its key and its value."""
 
@@ -48,6 +54,9 @@ class GroupedAttention(nn.Module):
             # transformers 4.57 wraps this class's cache for cross-attention.
             cache = getattr(layer_past, "self_attention_cache", layer_past)
             key, value = cache.update(key, value, self.layer_idx)
+        if query.is_cuda and not _flash_serves(query, attention_mask):
+            group = query.shape[1] // self.kv_heads
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         heads = nn.functional.scaled_dot_product_attention(
             query,
             key,
