@@ -38,20 +38,24 @@ def _itemsize(model: Model, device: torch.device) -> int:
     return compute_dtype(model.checkpoint.dtype, device).itemsize
 
 
-def _pass_bytes(model: Model, tokens: int, device: torch.device) -> int:
+def _pass_bytes(model: Model, tokens: int, device: torch.device, itemsize: int = 0) -> int:
     """Peak activations of one window in one block, without gradients."""
     from gqa_convert.runtime.activations import PASS_VALUES_PER_WIDTH
     from gqa_convert.runtime.hardware import attention_matrix_bytes
 
-    rows = PASS_VALUES_PER_WIDTH * tokens * model.spec.hidden * _itemsize(model, device)
+    rows = (
+        PASS_VALUES_PER_WIDTH * tokens * model.spec.hidden * (itemsize or _itemsize(model, device))
+    )
     return rows + attention_matrix_bytes(model, tokens, device)
 
 
 def layerwise_bytes(model: Model, device: torch.device, context: int, fitted: int = 0) -> int:
     """Peak memory with one block, or two models' embeddings. `fitted` counts a layer's weights."""
-    spec, size = model.spec, _itemsize(model, device)
+    from gqa_convert.runtime.hardware import measuring_dtype
+
+    spec, size = model.spec, measuring_dtype(model.checkpoint.dtype, device).itemsize
     block = model.parameters // spec.layers * size + max(
-        _pass_bytes(model, context, device), 56 * fitted
+        _pass_bytes(model, context, device, size), 56 * fitted
     )
     return _LIBRARY_BYTES + max(block, 4 * model.vocabulary * spec.hidden * size)
 
