@@ -15,12 +15,11 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint
+from accelerate.state import AcceleratorState
 
 from emulated_gpu.calls import DeviceCalls
 from emulated_gpu.machine import UNDECIDED, Counts, Machine, is_gpu
 from emulated_gpu.operators import OperatorRules
-from gqa_convert.library_internals import reset_accelerate
-from gqa_convert.planning import durations
 
 __all__ = ["Counts", "emulated_gpus"]
 
@@ -36,15 +35,13 @@ def emulated_gpus(devices=1, *, bf16=True, memory=80 * 2**30):
             mock.patch.multiple(torch.accelerator, **_accelerator_functions(machine)),
             mock.patch.object(torch, "Generator", _generator_class(machine)),
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or threads load weights
-            # The product that times a real GPU would take a CPU minutes.
-            mock.patch.dict(getattr(durations, "_SIDE", {}), cuda=128),
             *_autocast_on_cpu(),
             *_backward_under(calls),
             calls,
             OperatorRules(machine),
         ):
             stack.enter_context(context)
-        stack.callback(reset_accelerate, keep_process_group=False)  # it remembers its device
+        stack.callback(AcceleratorState._reset_state, True)  # it remembers its device
         yield machine.counts
 
 
