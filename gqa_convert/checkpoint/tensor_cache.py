@@ -32,6 +32,11 @@ class TensorCache:
         except ValueError as error:
             raise RefusedError(f"{SIZE_VARIABLE}: {error}.", "Correct it.") from None
 
+    def has_key_starting(self, start: str) -> bool:
+        with suppress(OSError):
+            return bool(self.limit) and any(self._folder.glob(f"{start}*.safetensors"))
+        return False
+
     def get(self, key: str) -> Mapping[str, LazyTensor] | None:
         """Load the tensors at once, as another job may evict them."""
         with suppress(OSError, GqaError):

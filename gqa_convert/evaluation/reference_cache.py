@@ -51,7 +51,14 @@ class ReferenceCache:
         return digest(source.contents, source.config, edits, str(dtype), kernels, versions)
 
     def _states_key(self, suite: EvalSuite, dtype: torch.dtype) -> str:
-        return digest(self._computation, str(dtype), suite.digest)
+        return self._quick_key(suite) + digest(self._computation, str(dtype), suite.digest)
+
+    def _quick_key(self, suite: EvalSuite) -> str:
+        return digest(self._reference.source.identity, self._device.type, suite.digest)
+
+    def likely_has_states(self, suite: EvalSuite) -> bool:
+        """Without reading every weight, which a dry run cannot wait for."""
+        return self._files.has_key_starting(self._quick_key(suite))
 
     def load_states(self, suite: EvalSuite, dtype: torch.dtype, into: ActivationCache) -> bool:
         """The last block's outputs, which are zero wherever they predict no scored token."""

@@ -120,6 +120,24 @@ def _item(kind: Kind, tokens: Tensor, first_scored: int) -> EvalBatch:
     return EvalBatch(kind, Batch(tokens), scored.expand(tokens.shape))
 
 
+def text_needed(text_source: TextSource, lengths: EvalLengths, long_scored: int) -> tuple[int, int]:
+    """The validation tokens and the train tokens that `build_suite` reads."""
+    room = int(_planted(text_source, lengths)[0][0].free.sum())
+    held = min(long_scored, room)
+    return max(lengths.held_out, held), min(room - held, _MOST_FILLER)
+
+
+def _planted(text_source: TextSource, lengths: EvalLengths) -> tuple[list[NeedleWindow], bool]:
+    """The long window and any more for needles, and whether a fixed text surrounds those."""
+    windows = needle_windows(text_source.tokenizer, lengths.context)
+    # A damaged model's recall varies twofold with the text around the needles, and sampled text
+    # varies with the seed. Only a long window holds enough samples to even that out.
+    fixed = text_source.sampled and lengths.context <= _LONGEST_FIXED
+    if fixed and lengths.context > lengths.seq_len:
+        windows.insert(0, NeedleWindow.empty(lengths.context))
+    return windows, fixed
+
+
 def _long_windows(
     text_source: TextSource,
     lengths: EvalLengths,
@@ -130,12 +148,7 @@ def _long_windows(
 ) -> tuple[list[EvalBatch], list[list[NeedleQuestion]], Tensor]:
     """The long window and any more for needles, their questions, and the first's scored text."""
     tokenizer, context = text_source.tokenizer, lengths.context
-    windows, longer = needle_windows(tokenizer, context), context > lengths.seq_len
-    # A damaged model's recall varies twofold with the text around the needles, and sampled text
-    # varies with the seed. Only a long window holds enough samples to even that out.
-    fixed = text_source.sampled and context <= _LONGEST_FIXED
-    if fixed and longer:
-        windows.insert(0, NeedleWindow.empty(context))
+    (windows, fixed), longer = _planted(text_source, lengths), context > lengths.seq_len
     first, *others = windows
     haystack, held_out = _haystack(
         text_source, int(first.free.sum()), long_scored, seed, targets_only

@@ -9,8 +9,8 @@ from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.manifest import Manifest
 from gqa_convert.options import Convert, EvalOptions, Inspect, Location
 from gqa_convert.plan import CheckPlan
-from gqa_convert.planning import durations
-from gqa_convert.planning.budgets import is_small
+from gqa_convert.planning import usual_times
+from gqa_convert.planning.durations import Estimate
 from gqa_convert.planning.origins import location_of
 from gqa_convert.results import NextCommand, Quality
 from gqa_convert.validation import flag
@@ -38,13 +38,12 @@ def converting(options: Inspect, model: Model, target: ModelSpec) -> NextCommand
     out = f"{Path(model.source.name).name}-kv{target.kv_heads}" + f"x{target.head_dim}" * wide
     words = ["convert", options.model, out, "--kv-heads", target.kv_heads]
     words += ["--head-dim", target.head_dim] * wide + _repeated(options, "revision")
-    passes = durations.SMALL_CONVERT_PASSES if is_small(model) else durations.CONVERT_PASSES
-    return _command("convert it", words, model, passes, None)
+    return _command("convert it", words, usual_times.converting(model, target))
 
 
 def quantising(options: Inspect, model: Model, cache_dtype: str) -> NextCommand:
     words = ["eval", options.model, "--cache-dtype", cache_dtype, *_repeated(options, "revision")]
-    return _command("measure what that cache costs", words, model, durations.EVAL_PASSES, None)
+    return _command("measure what that cache costs", words, usual_times.quantising(model))
 
 
 def after_measuring(
@@ -62,7 +61,7 @@ def after_measuring(
         return None
     if passed and quality and quality.verdict == "close" and check and check.reference:
         timing = ["bench", folder, "--reference", location_of(check.reference.source)]
-        return _command("compare their speed", timing, model, durations.BENCH_PASSES, check)
+        return _command("compare their speed", timing, usual_times.comparing_speed(model, check))
     trained = manifest.steps[-1].training
     tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0) // 10**6
     words: list[object] = [
@@ -82,8 +81,8 @@ def after_measuring(
         words += _repeated(options, "revision")
         if not manifest.source.on_hub and (reference := getattr(options, "reference", None)):
             words += ["--teacher", reference]
-    each = durations.TRAINING_PASSES_PER_TOKEN + durations.SAMPLING_PASSES_PER_TOKEN * (not learns)
-    return _command("recover quality", words, model, each * tokens * 10**6, check)
+    time = usual_times.uptraining(model, tokens * 10**6, not learns, check)
+    return _command("recover quality", words, time)
 
 
 def _repeated(options: object, *names: str) -> list[object]:
@@ -96,13 +95,6 @@ def _repeated(options: object, *names: str) -> list[object]:
     return words
 
 
-def _command(
-    purpose: str, words: Sequence[object], model: Model, passes: int, check: CheckPlan | None
-) -> NextCommand:
-    machine = durations.timed_device(model, check.device) if check else durations.assumed_cpu()
-    return NextCommand(
-        purpose=purpose,
-        command=shlex.join(["gqa-convert", *map(str, words)]),
-        seconds=machine.seconds(model, passes),
-        machine=machine.name,
-    )
+def _command(purpose: str, words: Sequence[object], time: Estimate) -> NextCommand:
+    command = shlex.join(["gqa-convert", *map(str, words)])
+    return NextCommand(purpose=purpose, command=command, **vars(time))

@@ -20,6 +20,7 @@ from gqa_convert.options import Evaluate
 from gqa_convert.pipeline import advice
 from gqa_convert.plan import CheckPlan
 from gqa_convert.planning.budgets import eval_lengths
+from gqa_convert.planning.job_time import announce, eval_estimate
 from gqa_convert.planning.judging import with_tasks
 from gqa_convert.planning.resources import decoding_bytes, layerwise_bytes
 from gqa_convert.results import Evaluation, Sample
@@ -60,6 +61,7 @@ def evaluate(options: Evaluate) -> Evaluation:
         text_source = sampled_source(models[-1], tokenizer, options.seed, device)
     check = CheckPlan(reference, text_source, lengths, options.seed, device)
     check = with_tasks(check, options, max(models, key=lambda one: one.parameters))[0]
+    announce(eval_estimate(model, check), check)
     text_source.prepare(max(lengths.held_out, lengths.context), 0)
     models, cache_dtype = [one.fetched() for one in models], options.cache_dtype
     with evaluating(check, scratch_folder(), lengths.context) as measure:

@@ -15,6 +15,7 @@ from gqa_convert.pipeline import advice
 from gqa_convert.pipeline.measurement import ClosingCheck
 from gqa_convert.pipeline.steps import resume, run_stages
 from gqa_convert.plan import FitPlan, Plan, PushPlan
+from gqa_convert.planning.job_time import announce, timed_needs
 from gqa_convert.planning.planner import Role, first_rows, plan_convert, plan_uptrain
 from gqa_convert.planning.resources import added_parameters, require_space
 from gqa_convert.results import Output
@@ -31,6 +32,7 @@ def make_model(
     result = _preflight(plan, options)
     if options.dry_run:
         return replace(result, notes=[*result.notes, *first_rows(plan, options)])
+    announce(result.needs, plan.check)
     if isinstance(plan.merge, FitPlan) and not plan.finished:
         # There is still time to choose another shape.
         for limit in engine_limits(plan.targets[0], plan.model.spec):
@@ -97,7 +99,7 @@ def _preflight(plan: Plan, options: Convert | Uptrain) -> Output:
         cache_bytes_per_token=target.cache_bytes_per_token(size),
         calibration_tokens=plan.calibration_tokens(target) or None,
         plan=plan.summary,
-        needs=plan.needs,
+        needs=timed_needs(plan, options.restart),
         dry_run=options.dry_run,
         notes=[*plan.notes, *engine_notes(target, model)],
         gates=[],

@@ -33,6 +33,7 @@ from gqa_convert.pipeline.frontier import frontier
 from gqa_convert.pipeline.measurement import ClosingCheck
 from gqa_convert.pipeline.steps import merge_heads, resume, save_merged
 from gqa_convert.plan import Plan
+from gqa_convert.planning.job_time import announce, timed_needs
 from gqa_convert.planning.planner import as_convert, first_rows, plan_sweep
 from gqa_convert.planning.resources import decoding_bytes, require_space
 from gqa_convert.results import FrontierPoint, SweepPoint, SweepResult
@@ -56,6 +57,7 @@ _CSV_QUALITY = (
 def sweep(options: Sweep) -> SweepResult:
     start, plan = time.monotonic(), plan_sweep(options)
     model, width = plan.model, plan.model.spec.head_dim
+    cache_dtypes = [one for one in options.cache_dtype if one != "none"]
     result = SweepResult(
         model=model.source.name,
         out=str(options.out),
@@ -65,17 +67,17 @@ def sweep(options: Sweep) -> SweepResult:
         source_kv_heads=model.spec.kv_heads,
         source_head_dim=width,
         source_cache_bytes_per_token=model.spec.cache_bytes_per_token(model.checkpoint.itemsize),
-        needs=plan.needs,
+        needs=timed_needs(plan, options.restart, len(cache_dtypes)),
         dry_run=options.dry_run,
         points=[],
     )
     require_space(plan)
     if options.dry_run:
         return replace(result, notes=first_rows(plan, options))
+    announce(result.needs, plan.check)
 
     with locked_work(plan.destination, options.restart) as work:
         resume(plan, work)
-        cache_dtypes = [one for one in options.cache_dtype if one != "none"]
         result = _recommending(_measured(result, plan, cache_dtypes, work), bool(plan.gates))
         result = replace(result, seconds=time.monotonic() - start)
         _write(result, work)

@@ -83,7 +83,8 @@ def duration(seconds: float) -> str:
     """In the largest unit of which there are at least two."""
     units = {"days": 86_400, "hours": 3600, "minutes": 60}
     name = next((name for name, size in units.items() if seconds >= 2 * size), "seconds")
-    return f"{float(f'{seconds / units.get(name, 1):.1g}'):,.0f} {name}"
+    count = float(f"{seconds / units.get(name, 1):.2g}")
+    return f"{count:,.0f} {name.removesuffix('s') if round(count) == 1 else name}"
 
 
 def _prefixed(number: float, units: Sequence[str]) -> str:

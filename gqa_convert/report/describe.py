@@ -42,10 +42,11 @@ def _conversation(result: results.Conversation) -> list[Block]:
 
 
 def _needs(needs: results.Needs) -> str:
+    time = f" It would take about {duration(needs.seconds or 0)} on {needs.machine}."
     return (
         f"Dry run. It would download {scaled(needs.download_bytes)}, and need about "
         f"{scaled(needs.disk_bytes)} of disk and {scaled(needs.memory_bytes)} of memory."
-    )
+    ) + (time if needs.seconds else "")
 
 
 @findings.register

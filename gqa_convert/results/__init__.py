@@ -217,6 +217,8 @@ class Needs:
     download_bytes: int
     disk_bytes: int
     memory_bytes: int
+    seconds: int | None = None  # without downloads and tasks; None if the model is already made
+    machine: str | None = None  # what `seconds` is for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,56 @@
+"""How long a suggested command would take with its defaults. There is no plan of it yet."""
+
+from gqa_convert.architectures.model import Model
+from gqa_convert.architectures.spec import ModelSpec
+from gqa_convert.options import Evaluate
+from gqa_convert.plan import CheckPlan, EvalLengths
+from gqa_convert.planning import budgets
+from gqa_convert.planning.durations import Costs, Estimate, estimate
+
+_SAMPLED_SHARE = 0.8  # of a mixture, which is text
+_ROW, _ROWS_AT_ONCE = 256, {"cpu": 80, "cuda": 256}
+
+
+def _lengths(model: Model, windows: int = budgets.CHECK_WINDOWS["normal"]) -> EvalLengths:
+    return budgets.eval_lengths(model.spec, None, None, windows)
+
+
+def _sampling(costs: Costs, tokens: float, device: str = "cpu") -> float:
+    return costs.sampling(int(tokens) // _ROW, _ROW, _ROWS_AT_ONCE[device])
+
+
+def converting(model: Model, target: ModelSpec) -> Estimate:
+    lengths, (tokens, epochs) = _lengths(model), budgets.cpu_budget(model, "normal")
+    return estimate(
+        model,
+        None,
+        lambda costs: _sampling(costs, _SAMPLED_SHARE * tokens + lengths.held_out)
+        + costs.fit([target], tokens, lengths.seq_len, epochs, repairs_drift=True)
+        + costs.check(lengths, lengths.held_out, passes=2, scorings=2),
+    )
+
+
+def quantising(model: Model) -> Estimate:
+    lengths = _lengths(model, Evaluate.windows)
+    return estimate(
+        model,
+        None,
+        lambda costs: _sampling(costs, max(lengths.held_out, lengths.context))
+        + costs.check(lengths, lengths.context, passes=2, scorings=2),
+    )
+
+
+def comparing_speed(model: Model, check: CheckPlan) -> Estimate:
+    return estimate(model, check.device, lambda costs: 2 * costs.bench(_lengths(model).context))
+
+
+def uptraining(model: Model, tokens: int, sampled: bool, check: CheckPlan | None) -> Estimate:
+    lengths, device = (check.lengths, check.device) if check else (_lengths(model), None)
+    text = _SAMPLED_SHARE * tokens if sampled else tokens / 10
+    return estimate(
+        model,
+        device,
+        lambda costs: _sampling(costs, text, device.type if device else "cpu")
+        + costs.uptraining(tokens, lengths.seq_len, lengths)
+        + costs.check(lengths, lengths.held_out, passes=1, scorings=2),
+    )

@@ -1,0 +1,69 @@
+"""How fast a device does each kind of work, from under a second of measurement."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+_SIDE = {"cpu": 2048, "cuda": 4096}
+_SECONDS = 0.1  # for each kind of work
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """Each is for one second."""
+
+    itemsize: int
+    flops: float  # of a linear layer
+    attention_flops: float
+    values: float  # that an elementwise operation writes
+    bytes: float  # read from memory
+    calls: float  # of an operation on almost no data
+
+
+@cache
+def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int) -> Throughput:
+    import torch
+    from torch.nn import functional
+
+    from gqa_convert.runtime.cpu_attention import attention_by_products
+    from gqa_convert.runtime.hardware import synchronize
+
+    def per_second(operation: Callable[[], object]) -> float:
+        """The mean, not the best: a job shares the machine with whatever else is running."""
+        operation()
+        synchronize(device)
+        count, start = 0, time.perf_counter()
+        while True:
+            for _ in range(more := count // 2 + 1):
+                operation()
+            synchronize(device)
+            count, elapsed = count + more, time.perf_counter() - start
+            if elapsed >= _SECONDS:
+                return count / elapsed
+
+    def filled(*shape: int) -> torch.Tensor:
+        return torch.full(shape, 0.01, dtype=dtype, device=device)
+
+    side = _SIDE[device.type]
+    weight, rows, one = filled(side, side), filled(side // 4, side), filled(1)
+    heads = filled(1, 2 if device.type == "cpu" else 16, side, head_dim)
+    large = torch.ones(4 * side**2, dtype=torch.int64, device=device)  # more than a cache holds
+    with attention_by_products(device, dtype):
+        attended = per_second(
+            lambda: functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        )
+    return Throughput(
+        itemsize=dtype.itemsize,
+        flops=2 * side * rows.numel() * per_second(lambda: functional.linear(rows, weight)),
+        attention_flops=2 * side * heads.numel() * attended,
+        values=2 * weight.numel() * per_second(lambda: functional.silu(weight) * weight),
+        bytes=large.nbytes * per_second(large.sum),
+        calls=per_second(lambda: one + one),
+    )
