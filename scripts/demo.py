@@ -1,4 +1,10 @@
-"""Source, `mean` and `fit` side by side. `scripts/demo` runs this."""
+"""Source, `mean` and `fit` side by side. `scripts/demo` runs this.
+
+Usage: demo.py [MODEL]
+"""
+
+import sys
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -7,12 +13,12 @@ from rich.text import Text
 import gqa_convert
 from gqa_convert.cli.screen import listener
 
-MODEL = "EleutherAI/pythia-160m"
+MODEL = sys.argv[1] if sys.argv[1:] else "EleutherAI/pythia-160m"
 
 with gqa_convert.listening(listener(None)):
     results = {}
     for method in ("mean", "fit"):
-        out = f"out/pythia-160m-{method}"
+        out = f"out/{Path(MODEL).name}-{method}"
         made = gqa_convert.convert(
             MODEL, out, cache_ratio=0.5, method=method, effort="quick", overwrite=True, restart=True
         )
