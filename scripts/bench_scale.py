@@ -36,6 +36,11 @@ for n in (1, 10):
     for i in range(2000 * n):
         (root / f"files{n}" / f"{i}.txt").write_text(line)
     (root / f"r{n}.yaml").write_text(f"model: layers{n}\\nout: out\\nkv_heads: 2\\nmethod: mean")
+    asked = ({"prompt": prose(8, i).rstrip(), "choices": ["cat", "the dog"], "label": i % 2}
+             for i in range(500 * n))
+    (root / f"task{n}.jsonl").write_text("\\n".join(map(json.dumps, asked)))
+    gqa_convert.convert(root / f"layers{n}", root / f"fitted{n}", kv_heads=2, effort="quick",
+                        calibration_tokens=1024, data=root / "data1.txt", max_ppl_ratio=1e9)
 """
 # The first call pays for the imports, which a program that uses the API pays only once.
 CALL = """
@@ -43,7 +48,7 @@ import json, shutil, sys, time
 from gqa_convert.api import COMMANDS
 name, (usual, large), seconds = sys.argv[1], json.loads(sys.argv[2]), []
 for arguments, options in (usual, usual, large):
-    for folder in ("out", "cache/samples"):
+    for folder in ("out", "cache/samples", "cache/scores"):
         shutil.rmtree(folder, ignore_errors=True)
     start = time.perf_counter()
     COMMANDS[name].call(*arguments, **options)
@@ -67,9 +72,12 @@ def cases(n):
             ["small", "out"],
             {"kv_heads": 2, "calibration_tokens": 8000 * n, **text},
         ),
+        "convert, wide, layers": ([layers, "out"], {"kv_heads": 1, "head_dim": 16, **quick}),
         "verify, layers": ([f"{layers}-2"], {"reference": layers}),
         "eval, layers": ([f"{layers}-2"], {"reference": layers, **text}),
         "eval, windows": (["small"], {"windows": 200 * n, **text}),
+        "eval, --task, examples": (["small"], {"task": f"task{n}.jsonl", **text}),
+        "eval, --cache-dtype, layers": ([layers], {"cache_dtype": "int4", **text}),
         "eval, sampled windows": (["small"], {"windows": 100 * n}),
         **{
             f"eval, {name}": (["small"], {"data": name.format(n)})
@@ -80,12 +88,15 @@ def cases(n):
         "uptrain, tokens": (["small", "out"], {"tokens": 10_000 * n, "teacher": "small", **text}),
         "sweep, layers": ([layers, "out"], {"method": "mean", **text}),
         "run, layers": ([f"r{n}.yaml"], {}),
+        "run, replay, layers": ([f"fitted{n}/gqa_convert.json"], {"out": "out"}),
+        "chat, layers": ([layers], {"prompt": "the cat", "max_tokens": 16}),
+        "chat, tokens": (["small"], {"prompt": "the cat", "max_tokens": 12 * n}),
         "push, shards": ([f"{shards}-2", "me/model"], push | {"overwrite": True}),
     }
 
 
 def by_cli(command, arguments, options):
-    for folder in ("out", "cache/samples"):
+    for folder in ("out", "cache/samples", "cache/scores"):
         shutil.rmtree(folder, ignore_errors=True)
     flags = [
         f"--{key.replace('_', '-')}={value}".removesuffix("=True") for key, value in options.items()
@@ -98,7 +109,8 @@ from loopback_hub import LoopbackHub  # noqa: E402
 
 scratch = Path(sys.argv[1]).resolve()
 if not scratch.exists():
-    subprocess.run([sys.executable, "-c", MAKE, scratch], cwd=TESTS, check=True)
+    env = os.environ | {"GQA_CONVERT_CACHE": str(scratch / "cache")}
+    subprocess.run([sys.executable, "-c", MAKE, scratch], cwd=TESTS, env=env, check=True)
 os.chdir(scratch)
 with LoopbackHub(scratch / "hf") as hub:
     os.environ.clear()
