@@ -34,6 +34,11 @@ _MOST_ROWS = {"cpu": 80, "cuda": 1024}
 _FEWEST_ROWS = 8
 
 
+def fresh_part(used: int) -> str:
+    """The rows for a model that has learned from `used` tokens."""
+    return f"after {used}" if used else "body"
+
+
 class ModelSamples:
     """Separate sets of rows: `head` is held out; `body` and any others are learned from."""
 
@@ -43,29 +48,29 @@ class ModelSamples:
         self._seed = seed
         self._device = device
         self._turns = TurnFormat(tokenizer)
-        self._length = min(CHAT_ROW if tokenizer.chats else ROW, model.spec.positions)
+        self.length = min(CHAT_ROW if tokenizer.chats else ROW, model.spec.positions)
         script: list[object] = [builtin.PLAIN, builtin.QUESTIONS]
         if tokenizer.chats:
             script += [user_turns.SCRIPT, tokenizer.backend.chat_template]
-        key = digest(model.source.stamp, seed, self._length, *script)
+        key = digest(model.source.stamp, seed, self.length, *script)
         self._file = cache_folder() / "samples" / f"{key}.safetensors"
         self._rows: dict[str, MarkedText] = defaultdict(
-            lambda: MarkedText.of([], []).reshaped(0, self._length)
+            lambda: MarkedText.of([], []).reshaped(0, self.length)
         )
         with suppress(OSError, SafetensorError):
             self._rows |= load_texts(self._file)
         self._itemsize = compute_dtype(model.checkpoint.dtype, device).itemsize
 
-    def _missing(self, **counts: int) -> list[tuple[str, int]]:
+    def missing(self, **counts: int) -> list[tuple[str, int]]:
         return [
             (part, index)
             for part, count in counts.items()
-            for index in range(len(self._rows[part]), -(-count // self._length))
+            for index in range(len(self._rows[part]), -(-count // self.length))
         ]
 
     def _row_bytes(self) -> int:
         logits = 16 * self._model.vocabulary
-        return self._model.spec.cache_bytes_per_token(self._itemsize) * self._length + logits
+        return self._model.spec.cache_bytes_per_token(self._itemsize) * self.length + logits
 
     def rows_at_once(self) -> int:
         """About how many rows a batch will have, reckoned before the model is loaded."""
@@ -76,7 +81,7 @@ class ModelSamples:
 
     def memory_needed(self, **counts: int) -> int:
         """Refuses if these counts of tokens call for sampling and the model does not fit."""
-        if not self._missing(**counts):
+        if not self.missing(**counts):
             return 0
         needed = self._model.parameters * self._itemsize + _FEWEST_ROWS * self._row_bytes()
         remedy = "Give text with --data, which needs only one layer at a time."
@@ -85,7 +90,7 @@ class ModelSamples:
 
     def prepare(self, **counts: int) -> None:
         """Make sure of this many tokens of each part, loading the model at most once."""
-        missing = self._missing(**counts)
+        missing = self.missing(**counts)
         if not missing:
             return
         self.memory_needed(**counts)
@@ -95,7 +100,7 @@ class ModelSamples:
         size = -(-len(missing) // batches)
         if self._device.type == "cpu":
             pack_linear_layers(module, size)
-        with progress.task("Sampling text", len(missing) * self._length) as advance:
+        with progress.task("Sampling text", len(missing) * self.length) as advance:
             for start in range(0, len(missing), size):
                 wanted = missing[start : start + size]
                 rows = self._sampled(module, wanted, advance)
@@ -114,7 +119,7 @@ class ModelSamples:
 
     def fresh(self, count: int, used: int, head: int) -> MarkedText:
         """Tokens that a model which has learned from `used` tokens has not seen."""
-        part = f"after {used}" if used else "body"
+        part = fresh_part(used)
         self.prepare(head=head, **{part: count})
         return self.take(part, count)
 
@@ -130,9 +135,9 @@ class ModelSamples:
             for row, one in enumerate(wanted)
         ]
         choose = self._chooser(wanted, dialogues)
-        rows = MarkedText.plain(continue_prompts(module, prompts, self._length, choose, tick).int())
+        rows = MarkedText.plain(continue_prompts(module, prompts, self.length, choose, tick).int())
         for row, dialogue in dialogues.items():
-            rows.roles[row] = torch.tensor(dialogue.roles[: self._length])
+            rows.roles[row] = torch.tensor(dialogue.roles[: self.length])
         return rows
 
     def _random(self, *names: object) -> random.Random:
@@ -149,7 +154,7 @@ class ModelSamples:
     ) -> Callable[[Tensor, int], Tensor]:
         # Each row has its own draws, so it does not depend on the rows sampled beside it.
         sources = [self._random(*one) for one in wanted]
-        draws = torch.tensor([[one.random() for _ in range(self._length)] for one in sources])
+        draws = torch.tensor([[one.random() for _ in range(self.length)] for one in sources])
         # A plain row stays one document. After its end some models write nothing but more ends.
         plain = [row for row in range(len(wanted)) if row not in dialogues]
         stops = [one for one in self._tokenizer.stops if one < self._model.vocabulary]

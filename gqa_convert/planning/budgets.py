@@ -29,6 +29,11 @@ def is_small(model: Model) -> bool:
     return model.parameters < _SMALL_MODEL
 
 
+def cpu_budget(model: Model, effort: Effort) -> tuple[int, int]:
+    """Calibration tokens, and passes of refinement."""
+    return _BUDGETS[effort][not is_small(model)]
+
+
 def default_context(spec: ModelSpec) -> int:
     return min(spec.positions, CONTEXT_CAP)
 
@@ -56,7 +61,7 @@ def plan_fit(
                 f"The recorded plan of this fit has no valid number for {name}.",
                 "Get the manifest again from its output, or add --restart for a work folder.",
             )
-    usual, epochs = _BUDGETS[effort][not is_small(model)]
+    usual, epochs = cpu_budget(model, effort)
     tokens = tokens or recorded.get("tokens", usual)
     mixture = plan_mixture(model, tokens, check.lengths.seq_len, check)
     epochs, windows = recorded.get("epochs", epochs), recorded.get("batch_windows", 1)
