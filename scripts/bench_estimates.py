@@ -16,10 +16,20 @@ jobs = {
     "convert, quick": ("convert", model, scratch / "quick", *half, "--effort", "quick"),
     "the same, cached": ("convert", model, scratch / "again", *half, "--effort", "quick"),
     "convert": ("convert", model, scratch / "normal", *half, "--data", text),
-    "uptrain": ("uptrain", scratch / "quick", scratch / "trained", "--tokens", "20k", "--data", text),
+    "uptrain": (
+        "uptrain",
+        scratch / "quick",
+        scratch / "trained",
+        "--tokens",
+        "20k",
+        "--data",
+        text,
+    ),
     "sweep": ("sweep", model, scratch / "sweep", "--effort", "quick"),
 }
 for name, words in jobs.items():
     run = cli(*words, "--overwrite", "--restart")
     said = run.result["needs"]["seconds"]
-    report(name, f"said {said} s, took {run.seconds:.0f} s, {run.seconds / said:.2f}x", "0.67x to 1.5x")
+    report(
+        name, f"said {said} s, took {run.seconds:.0f} s, {run.seconds / said:.2f}x", "0.67x to 1.5x"
+    )

@@ -16,6 +16,8 @@ wiki, scratch, parts = (
     Path(sys.argv[2]),
     sys.argv[3:] or ["eval", "sampling", "decoding"],
 )
+# The cost of `eval` includes the reference's pass, in every run.
+os.environ["GQA_CONVERT_SCORES_SIZE"] = "0"
 SAMPLE = f"""
 import time, torch
 from gqa_convert.checkpoint.source import open_source

@@ -28,6 +28,7 @@ from gqa_convert.runtime.activations import (
     open_activation_store,
 )
 from gqa_convert.runtime.cpu_attention import attention_by_products
+from gqa_convert.runtime.cpu_products import onednn_products
 from gqa_convert.runtime.hardware import measuring_dtype, release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.quantised_cache import quantise_cache
@@ -70,6 +71,7 @@ class Evaluator:
         with (
             progress.task(name, self._suite.tokens * len(network.blocks)) as advance,
             attention_by_products(self._device, network.dtype),
+            onednn_products(self._device),
         ):
             return final_states(network, batches, self._store, advance)
 
@@ -78,6 +80,7 @@ class Evaluator:
         name = "Running the model" + (f" with its cache in {cache_dtype}" if cache_dtype else "")
         runs, items = [(ours, self._run(ours, name)), *self._reference], self._suite.items
         with ExitStack() as stack:
+            stack.enter_context(onednn_products(self._device))
             for network, _ in runs:
                 stack.enter_context(network.loaded(OUTER))
             total = sum(int(item.scored.sum()) for item in items)

@@ -72,10 +72,10 @@ def _assumed_cpu() -> Machine:
 def _measured(model: Model, device: torch.device) -> Machine:
     import torch
 
-    from gqa_convert.runtime.hardware import compute_dtype
+    from gqa_convert.runtime.hardware import compute_dtype, measuring_dtype
 
     stored = model.checkpoint.dtype
-    dtypes = (compute_dtype(stored, device), compute_dtype(stored, device), torch.float32)
+    dtypes = (compute_dtype(stored, device), measuring_dtype(stored, device), torch.float32)
     speeds = (measured_throughput(device, one, model.spec.head_dim) for one in dtypes)
     return Machine("this CPU" if device.type == "cpu" else "this GPU", *speeds)
 

@@ -36,7 +36,9 @@ def timed_needs(plan: Plan, restart: bool, cache_types: int | None = None) -> Ne
     fit = plan.merge if isinstance(plan.merge, FitPlan) and CONVERTED not in saved else None
     own = plan.distill.validation if plan.distill else fit.check if fit else check
     long_scored = check.lengths.context if check.eval_text else check.lengths.held_out
-    wanted = [(own.text, {"head": own.lengths.held_out, "body": fit.mixture.text_tokens if fit else 0})]
+    wanted = [
+        (own.text, {"head": own.lengths.held_out, "body": fit.mixture.text_tokens if fit else 0})
+    ]
     wanted += [(check.text, _text_of(check, long_scored)), *_uptraining_text(plan)]
     count = len(plan.targets)
     measured = count + (count + 1) * (cache_types or 0)
@@ -46,7 +48,9 @@ def timed_needs(plan: Plan, restart: bool, cache_types: int | None = None) -> Ne
         total = copying(written).seconds + _sampling(costs, wanted)
         if fit:
             size = (fit.mixture.total, fit.mixture.seq_len, fit.epochs, fit.repairs_drift)
-            total += costs.fit([one for one in plan.targets if one != model.spec], *size)
+            total += costs.fit(
+                [one for one in plan.targets if one != model.spec], *size, fit.batch_windows
+            )
         if distill := plan.distill:
             tokens = distill.mixture.total / int(os.environ.get("WORLD_SIZE") or 1)
             total += costs.uptraining(tokens, distill.mixture.seq_len, distill.validation.lengths)
@@ -65,14 +69,18 @@ def eval_estimate(model: Model, check: CheckPlan) -> Estimate:
     return estimate(
         model,
         check.device,
-        lambda costs: _sampling(costs, wanted) + costs.check(lengths, lengths.context, passes, scorings),
+        lambda costs: (
+            _sampling(costs, wanted) + costs.check(lengths, lengths.context, passes, scorings)
+        ),
     )
 
 
 def announce(time: Estimate | Needs, check: CheckPlan | None) -> None:
     if check and time.seconds and time.seconds >= _WORTH_SAYING:
         tasks = ", and its tasks come on top" * bool(check.tasks)
-        progress.note(f"The whole job takes about {duration(time.seconds)} on {time.machine}{tasks}.")
+        progress.note(
+            f"The whole job takes about {duration(time.seconds)} on {time.machine}{tasks}."
+        )
 
 
 Wanted = Sequence[tuple["TextSource", dict[str, int]]]  # tokens of each part of a text
@@ -81,7 +89,9 @@ Wanted = Sequence[tuple["TextSource", dict[str, int]]]  # tokens of each part of
 def _text_of(check: CheckPlan, long_scored: int) -> dict[str, int]:
     from gqa_convert.evaluation.suite import text_needed
 
-    return dict(zip(("head", "body"), text_needed(check.text, check.lengths, long_scored), strict=True))
+    return dict(
+        zip(("head", "body"), text_needed(check.text, check.lengths, long_scored), strict=True)
+    )
 
 
 def _uptraining_text(plan: Plan) -> Wanted:
@@ -94,7 +104,9 @@ def _uptraining_text(plan: Plan) -> Wanted:
     part = fresh_part(plan.calibration_tokens(plan.targets[0]) if plan.merge else learned)
     tokens = distill.mixture.text_tokens
     if distill.teacher_text:
-        return [(distill.teacher_text, {part: min(int(_TEACHER_SHARE * tokens), _MOST_FROM_TEACHER)})]
+        return [
+            (distill.teacher_text, {part: min(int(_TEACHER_SHARE * tokens), _MOST_FROM_TEACHER)})
+        ]
     return [(distill.validation.text, {part: tokens})]
 
 
@@ -104,7 +116,9 @@ def _sampling(costs: Costs, wanted: Wanted) -> float:
     for samples in {text.samples for text, _ in wanted if text.samples}:
         asked = [counts for text, counts in wanted if text.samples is samples]
         most = {part: max(one.get(part, 0) for one in asked) for counts in asked for part in counts}
-        seconds += costs.sampling(len(samples.missing(**most)), samples.length, samples.rows_at_once())
+        seconds += costs.sampling(
+            len(samples.missing(**most)), samples.length, samples.rows_at_once()
+        )
     return seconds
 
 
@@ -116,7 +130,9 @@ def _reference_passes(check: CheckPlan, long_scored: int) -> int:
     reference, samples = check.reference, check.text.samples
     if reference is None:
         return 0
-    if reference.source.download_bytes or (samples and samples.missing(**_text_of(check, long_scored))):
+    if reference.source.download_bytes or (
+        samples and samples.missing(**_text_of(check, long_scored))
+    ):
         return 1
     suite = build_suite(check.text, check.lengths, long_scored, check.seed)
     return int(not ReferenceCache(reference, check.device).likely_has_states(suite))

@@ -24,9 +24,11 @@ def converting(model: Model, target: ModelSpec) -> Estimate:
     return estimate(
         model,
         None,
-        lambda costs: _sampling(costs, _SAMPLED_SHARE * tokens + lengths.held_out)
-        + costs.fit([target], tokens, lengths.seq_len, epochs, repairs_drift=True)
-        + costs.check(lengths, lengths.held_out, passes=2, scorings=2),
+        lambda costs: (
+            _sampling(costs, _SAMPLED_SHARE * tokens + lengths.held_out)
+            + costs.fit([target], tokens, lengths.seq_len, epochs, repairs_drift=True)
+            + costs.check(lengths, lengths.held_out, passes=2, scorings=2)
+        ),
     )
 
 
@@ -35,8 +37,10 @@ def quantising(model: Model) -> Estimate:
     return estimate(
         model,
         None,
-        lambda costs: _sampling(costs, max(lengths.held_out, lengths.context))
-        + costs.check(lengths, lengths.context, passes=2, scorings=2),
+        lambda costs: (
+            _sampling(costs, max(lengths.held_out, lengths.context))
+            + costs.check(lengths, lengths.context, passes=2, scorings=2)
+        ),
     )
 
 
@@ -50,7 +54,9 @@ def uptraining(model: Model, tokens: int, sampled: bool, check: CheckPlan | None
     return estimate(
         model,
         device,
-        lambda costs: _sampling(costs, text, device.type if device else "cpu")
-        + costs.uptraining(tokens, lengths.seq_len, lengths)
-        + costs.check(lengths, lengths.held_out, passes=1, scorings=2),
+        lambda costs: (
+            _sampling(costs, text, device.type if device else "cpu")
+            + costs.uptraining(tokens, lengths.seq_len, lengths)
+            + costs.check(lengths, lengths.held_out, passes=1, scorings=2)
+        ),
     )

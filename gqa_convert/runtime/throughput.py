@@ -33,6 +33,7 @@ def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int)
     from torch.nn import functional
 
     from gqa_convert.runtime.cpu_attention import attention_by_products
+    from gqa_convert.runtime.cpu_products import onednn_products
     from gqa_convert.runtime.hardware import synchronize
 
     def per_second(operation: Callable[[], object]) -> float:
@@ -59,9 +60,11 @@ def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int)
         attended = per_second(
             lambda: functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
         )
+    with onednn_products(device):
+        multiplied = per_second(lambda: functional.linear(rows, weight))
     return Throughput(
         itemsize=dtype.itemsize,
-        flops=2 * side * rows.numel() * per_second(lambda: functional.linear(rows, weight)),
+        flops=2 * side * rows.numel() * multiplied,
         attention_flops=2 * side * heads.numel() * attended,
         values=2 * weight.numel() * per_second(lambda: functional.silu(weight) * weight),
         bytes=large.nbytes * per_second(large.sum),
