@@ -56,7 +56,9 @@ def test_a_dry_run_leaves_out_what_is_cached(llama, out, tmp_path, flops):
 
 def test_uptraining_costs_its_passes_at_the_measured_speed(llama, pooled, text, out, flops):
     options = {"data": text, "loss": "lm", "teacher": llama}
-    short, long = (said(gqa_convert.uptrain, pooled, out, tokens=n, **options) for n in (2000, 9000))
+    short, long = (
+        said(gqa_convert.uptrain, pooled, out, tokens=n, **options) for n in (2000, 9000)
+    )
     forward = 2 * (model_at(pooled).parameters - 264 * 32) / flops[0]  # an embedding is free
     assert (long - short) / 7000 == pytest.approx(3.7 * forward, rel=0.3)
     flops[0] *= 2
