@@ -88,6 +88,10 @@ class DistillPlan:
     teacher_text: TextSource | None  # samples that are mixed into the user's text
     validation: CheckPlan  # chooses the best state
 
+    @property
+    def steps(self) -> int:
+        return self.mixture.steps(self.config.windows_per_step)
+
 
 @dataclass(frozen=True)
 class PushPlan:
@@ -135,6 +139,7 @@ class Plan:
         if self.distill:
             mixture = self.distill.mixture
             stages["uptrain"] = {"tokens": mixture.total, "seq_len": mixture.seq_len}
+            stages["uptrain"]["steps"] = self.distill.steps
         if self.check:
             stages["check"] = {**vars(self.check.lengths), "device": str(self.check.device)}
         return stages

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from itertools import groupby
 from random import Random
 
@@ -198,7 +199,9 @@ def test_synthetic_edits_leave_sampled_conversations_whole():
 def test_a_masked_loss_has_the_plain_gradient(share, llama):
     pair, tokens = pair_of(llama, llama, "all"), some_tokens(2, 50)
     batch = Batch(tokens, mask=some_tokens(2, 50) < 258 * share)
-    surrogate, loss = TrainingLoss(pair, False, 999)(batch, 1 / max(batch.scored, 1))
+    surrogate, loss = TrainingLoss(replace(pair, teacher=None), 999)(
+        batch, 1 / max(batch.scored, 1)
+    )
     surrogate.backward()
 
     model = load(llama).requires_grad_()

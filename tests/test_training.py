@@ -54,7 +54,9 @@ def test_the_chunked_loss_has_the_plain_gradient(
     source, tokens = save_tiny(tmp_path / "source", "llama/biased"), some_tokens(2, 50)
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
     pair = pair_of(out, source, "all")
-    surrogate, loss = TrainingLoss(pair, distill, recompute_above)(Batch(tokens), 1 / 98)
+    surrogate, loss = TrainingLoss(
+        pair if distill else replace(pair, teacher=None), recompute_above
+    )(Batch(tokens), 1 / 98)
     surrogate.backward()
 
     student = load(out).requires_grad_()
@@ -96,9 +98,9 @@ def test_bf16_is_used_only_where_predictions_survive_it(row, survives, tmp_path,
     save_file(weights, source / "model.safetensors")
     gqa_convert.convert(source, out, kv_heads=2, method="mean")
     pair, batch = pair_of(out, source, "attention"), Batch(some_tokens(2, 50))
-    exact = TrainingLoss(pair, True, 999)(batch, 1)[1].item()
+    exact = TrainingLoss(pair, 999)(batch, 1)[1].item()
     assert use_bf16_matmuls(pair, batch.tokens) == survives
-    assert TrainingLoss(pair, True, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
+    assert TrainingLoss(pair, 999)(batch, 1)[1].item() == pytest.approx(exact, rel=0.02)
     ours, theirs = (next(one.blocks[0].mlp.parameters()) for one in (pair.student, pair.teacher))
     assert ours.data_ptr() == theirs.data_ptr()
     assert ours.dtype == (torch.bfloat16 if survives else torch.float32)

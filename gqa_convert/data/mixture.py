@@ -62,6 +62,16 @@ class MixturePlan:
         enough = self.total >= 2 * len(_NEAR_CYCLE) * self.seq_len
         return max(min(_LONG, self.context // self.seq_len) * enough, 1) * self.seq_len
 
+    @property
+    def windows(self) -> int:
+        """The length of the data set, without listing it."""
+        extra = self.longest // self.seq_len - 1 if self.synthetic else 0
+        cycles, rest = divmod(self.total // self.seq_len, len(self.cycle) + extra)
+        return cycles * len(self.cycle) + max(min(rest, self.cycle.index("L") + 1), rest - extra)
+
+    def steps(self, windows_per_step: int) -> int:
+        return math.ceil(self.windows / windows_per_step)
+
 
 @dataclass(frozen=True)
 class MixtureDataset:

@@ -21,6 +21,8 @@ _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
+_AIMED_STEPS = 2000
+_MOST_WINDOWS_PER_STEP = 128
 _SMALL_MODEL = 500 * 10**6
 _SANE_COUNTS = {"tokens": range(1, 2**40), "epochs": range(100), "batch_windows": range(1, 1025)}
 
@@ -66,6 +68,11 @@ def plan_fit(
     mixture = plan_mixture(model, tokens, check.lengths.seq_len, check)
     epochs, windows = recorded.get("epochs", epochs), recorded.get("batch_windows", 1)
     return FitPlan(mixture, epochs, effort != "quick", check, windows)
+
+
+def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: int) -> int:
+    usual = max(min(mixture.windows // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP), processes)
+    return (batch_tokens or 0) // mixture.seq_len or usual
 
 
 def plan_mixture(

@@ -299,7 +299,7 @@ def _with_distill(
 ) -> Plan:
     from gqa_convert.data.text_source import sampled_source
     from gqa_convert.data.tokenizer import Tokenizer
-    from gqa_convert.training.job import TrainingConfig, check_launcher
+    from gqa_convert.training.job import TrainingConfig, check_launcher, processes
 
     check_launcher(options.tracker)
     model, [student], text, device = plan.model, plan.targets, check.text, check.device
@@ -316,18 +316,38 @@ def _with_distill(
             f"{tokens} tokens are less than one window.", f"Ask for {seq_len} or more."
         )
     text.require(lengths.held_out, seq_len, lengths.seq_len)
+    if not (distills or text.sampled):
+        text.target_windows(lengths.windows, lengths.seq_len)
 
     mixture = budgets.plan_mixture(model, tokens, seq_len, check, synthetic=distills)
+    # An extension has synthetic windows of its own, and the rates of the end of one long run.
+    earlier = _uptrained_tokens(model) if isinstance(options, Uptrain) else 0
+    mixture = replace(mixture, seed=mixture.seed + earlier)
     disk, memory, weight_share, activations = resources.training_needs(
-        model, student, teacher, options.train, mixture, device
+        model, student, teacher if distills else None, options.train, mixture, device
     )
-    chosen = (options.train, options.learning_rate, options.batch_tokens, options.tracker)
-    config = TrainingConfig(distills, *chosen, device, weight_share, activations)
+    config = TrainingConfig(
+        distills=distills,
+        train=options.train,
+        learning_rate=options.learning_rate,
+        rate_share=tokens / (tokens + earlier * distills),
+        windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes()),
+        tracker=options.tracker,
+        device=device,
+        weight_share=weight_share,
+        activations=activations,
+    )
     samples = None
     if teacher and distills and not text.sampled:
         samples = sampled_source(teacher, teacher_tokenizer, options.seed, device)
     distill = DistillPlan(mixture, config, teacher, samples, replace(check, lengths=lengths))
     return _needing(plan, disk, memory, distill=distill)
+
+
+def _uptrained_tokens(model: Model) -> int:
+    """As far as the states that were kept."""
+    runs = [step.training for one in manifests_of([model.source]) for step in one.steps]
+    return sum(run.tokens * run.best_step // run.steps for run in runs if run and run.steps)
 
 
 def _teacher(options: Uptrain, model: Model) -> Model | None:

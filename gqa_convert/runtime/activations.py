@@ -19,7 +19,7 @@ from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 CPU_BUDGET = 256 * 2**20
 PASS_VALUES_PER_WIDTH = 24  # what a block holds at its peak for each token, in hidden sizes
 _STORE_SHARE = 0.85  # the rest is for masks, rotary tables and the allocator's gaps
-_MOST_BATCH_TOKENS = 2**15  # more make no GPU faster
+MOST_BATCH_TOKENS = 2**15  # more make no GPU faster
 
 
 @dataclass(frozen=True)
@@ -157,11 +157,15 @@ def stacked(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     tokens = torch.cat([one.tokens for one in batches])
+    mask = None
+    if any(one.mask is not None for one in batches):
+        masks = [torch.ones_like(x.tokens).bool() if x.mask is None else x.mask for x in batches]
+        mask = torch.cat(masks)
     if all(one.positions is None for one in batches):
-        return Batch(tokens)
+        return Batch(tokens, None, mask)
     plain = torch.arange(tokens.shape[1])
     rows = [(plain if x.positions is None else x.positions).expand_as(x.tokens) for x in batches]
-    return Batch(tokens, torch.cat(rows))
+    return Batch(tokens, torch.cat(rows), mask)
 
 
 def embed(
@@ -207,4 +211,4 @@ def _batch_tokens(network: LazyModel, length: int) -> int:
     config = network.module.config
     scores = 10 * config.num_attention_heads * length  # in case no fused kernel serves it
     per_token = PASS_VALUES_PER_WIDTH * config.hidden_size * network.dtype.itemsize + scores
-    return min(free_memory(network.device) // 3 // int(per_token), _MOST_BATCH_TOKENS)
+    return min(free_memory(network.device) // 3 // int(per_token), MOST_BATCH_TOKENS)

@@ -36,7 +36,7 @@ def distill(
     job = TrainJob(
         config=plan.config,
         student=student,
-        teacher=plan.teacher.fetched() if plan.teacher else None,
+        teacher=plan.teacher.fetched() if plan.teacher and plan.config.distills else None,
         dataset=MixtureDataset(text.tokens, check.text.tokenizer.sampler, plan.mixture, text.roles),
         suite=build_suite(
             check.text, check.lengths, check.lengths.held_out, check.seed, targets_only
@@ -51,7 +51,7 @@ def distill(
         tokens=state.tokens,
         steps=steps,
         best_step=state.best_step,
-        measure="KL" if plan.teacher else "loss",
+        measure="KL" if job.teacher else "loss",
         held_out_before=state.first.score,
         held_out_after=state.best_score,
         data_repeats=repeats,

@@ -18,6 +18,7 @@ from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
 
 LOG = "training_log.jsonl"
+LOSS_SCALE = 16.0  # of each token's loss in fp16, where small gradients would underflow
 _STATE = "state.safetensors"
 _PROGRESS = "position"
 _COPY_SLACK = 0.03  # about two standard errors of the copy probe
@@ -80,6 +81,7 @@ class TrainState:
     log_bytes: int = 0
     best_stop: float = 0.0
     suite: str | None = None  # the digest of the suite that gave `first` and the best figures
+    loss_scale: float = LOSS_SCALE
 
     def start_from(self, first: ValidationMetrics, suite: str) -> None:
         self.first, self.suite = first, suite

@@ -16,7 +16,6 @@ from gqa_convert.library_internals import reset_accelerate
 from gqa_convert.training.models import ActivationBudget
 
 TEXT = "text.safetensors"
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "no"}
 # The teacher shares the student's weights, and the first process saves them, so none may be split.
 _SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 
@@ -26,7 +25,8 @@ class TrainingConfig:
     distills: bool  # or else the loss is on the next token
     train: str
     learning_rate: float | None
-    batch_tokens: int | None
+    rate_share: float  # of the default rates
+    windows_per_step: int
     tracker: str | None
     device: torch.device
     weight_share: float  # of the job's memory, for spreading it over GPUs
@@ -37,7 +37,7 @@ class TrainingConfig:
 class TrainJob:
     config: TrainingConfig
     student: Model
-    teacher: Model | None
+    teacher: Model | None  # without one, the loss is on the next token
     dataset: MixtureDataset
     suite: EvalSuite  # held out, for choosing the best state
     folder: Path  # checkpoints and the log
@@ -46,6 +46,10 @@ class TrainJob:
 
 def launched() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def processes() -> int:
+    return torch.distributed.get_world_size() if launched() else 1
 
 
 def check_launcher(tracker: str | None) -> None:
@@ -62,16 +66,13 @@ def check_launcher(tracker: str | None) -> None:
         )
 
 
-def make_accelerator(job: TrainJob, dtype: torch.dtype) -> Accelerator:
+def make_accelerator(job: TrainJob) -> Accelerator:
     # accelerate keeps one device and precision, and an earlier run may have set another.
     reset_accelerate(keep_process_group=launched())
-    accelerator = Accelerator(
+    return Accelerator(
         cpu=job.config.device.type == "cpu",
-        mixed_precision=_PRECISIONS[dtype],
+        mixed_precision="no",
         device_placement=False,
         log_with=job.config.tracker,
         project_dir=job.logs if job.config.tracker else None,
     )
-    # A launcher's value overrides the argument. It would shrink gradients before their clipping.
-    accelerator.gradient_accumulation_steps = 1
-    return accelerator

@@ -1,22 +1,30 @@
 """The loss of a student, against its teacher or the next token."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from gqa_convert.evaluation.scores import chunk_rows
 from gqa_convert.runtime.activations import Batch
+from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
+from gqa_convert.training.token_clipping import clipping_tokens
 
 
 class TrainingLoss(nn.Module):
     """The loss of one batch. It never holds more than one chunk of logits."""
 
-    def __init__(self, models: StudentTeacher, distill: bool, recompute_above: int) -> None:
+    def __init__(
+        self, models: StudentTeacher, recompute_above: int, clipped: Sequence[nn.Module] = ()
+    ) -> None:
         super().__init__()
         self.module = models.student.module
         self._student = models.student
-        self._teacher = models.teacher if distill else None
+        self._teacher = models.teacher
+        self._clipped = tuple(clipped)
         self._recompute_above = recompute_above
         self._outer = list(
             {one: None for _, one in models.student.weights(OUTER) if one.requires_grad}
@@ -34,7 +42,8 @@ class TrainingLoss(nn.Module):
                 if self._teacher
                 else _scored(batch.tokens[:, 1:], batch)
             )
-        hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
+        with clipping_tokens(self._clipped):
+            hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
         total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
         inner: list[Tensor] = []
         outer: dict[Tensor, Tensor] = {}
@@ -87,7 +96,10 @@ def _log_probabilities(logits: Tensor) -> Tensor:
 
 
 def _predicting(network: LazyModel, batch: Batch, recompute: bool) -> Tensor:
-    return _scored(network.final_hidden(batch.tokens, batch.positions, recompute)[:, :-1], batch)
+    # The backward pass recomputes with torch's own attention, and both passes must be the same.
+    with nullcontext() if recompute else attention_by_products(network.device, network.dtype):
+        hidden = network.final_hidden(batch.tokens, batch.positions, recompute)
+    return _scored(hidden[:, :-1], batch)
 
 
 def _scored(values: Tensor, batch: Batch) -> Tensor:

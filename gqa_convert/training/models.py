@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gqa_convert.architectures.model import Model
+from gqa_convert.runtime.activations import MOST_BATCH_TOKENS
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.placement import dispatch, place
 
@@ -68,6 +69,9 @@ class ActivationBudget:
         """Long windows are rare, so recomputing them costs little and they do not set the peak."""
         cost = bytes_per_token + self.scores
         return min(self.free // cost, max(self.modest // cost, self.usual))
+
+    def batch_tokens(self, bytes_per_token: int) -> int:
+        return min(self.free // (bytes_per_token + self.scores), MOST_BATCH_TOKENS)
 
 
 def kept_per_token(network: LazyModel, text: Tensor) -> int:

@@ -1,8 +1,4 @@
-"""Lets models that train in fp32 on a CPU multiply in bf16, where their predictions survive that.
-
-Autocast would also round attention's scores and the logits, which models trained in fp16 or fp32
-often cannot bear.
-"""
+"""The types that training computes in: a model's own, or bf16 products where it survives them."""
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +11,12 @@ _HARMLESS_KL = 0.005
 _PROBE_TOKENS = 128
 
 
+def autocast(network: LazyModel) -> torch.autocast:
+    """Rounds the fp32 master weights to the model's own type for each product."""
+    enabled = network.dtype != torch.float32
+    return torch.autocast(network.device.type, network.dtype if enabled else None, enabled)
+
+
 class _Bf16Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         output = nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float()
@@ -23,7 +25,11 @@ class _Bf16Linear(nn.Linear):
 
 @torch.no_grad()
 def use_bf16_matmuls(models: StudentTeacher, text: Tensor) -> bool:
-    """Switch the linear layers to bf16 and return True, or change nothing and return False."""
+    """Switch fp32 linear layers to bf16 and return True, or change nothing and return False.
+
+    Autocast would also round attention's scores and the logits, which models trained in fp16 or
+    fp32 often cannot bear.
+    """
     networks, tokens = (
         [one for one in (models.student, models.teacher) if one],
         text[:1, :_PROBE_TOKENS],

@@ -17,23 +17,23 @@ from gqa_convert import progress
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.summary import quality_of
 from gqa_convert.results import Quality
+from gqa_convert.runtime.activations import Batch, like_batches, stacked
+from gqa_convert.runtime.cpu_attention import attention_by_products
+from gqa_convert.runtime.cpu_products import onednn_products
 from gqa_convert.runtime.hardware import has_fast_bf16
-from gqa_convert.solver.refine import rate_factor
 from gqa_convert.training import checkpoints
 from gqa_convert.training.job import TrainJob, launched, make_accelerator
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.models import kept_per_token, load_models
-from gqa_convert.training.precision import use_bf16_matmuls
+from gqa_convert.training.optimizer import clip_gradients, make_adam, set_rates
+from gqa_convert.training.precision import autocast, use_bf16_matmuls
+from gqa_convert.training.token_clipping import clipped_modules
 
-# Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
-# output sums one such move for each input, so the share is this number over the width.
-_RELATIVE_RATE = 1.0
-_WARM_UP_STEPS = 10  # Adam's first moves are its largest, and can wipe out retrieval
-_AIMED_STEPS = 2000
-_MOST_WINDOWS_PER_STEP = 128
 _TOKENS_PER_CHECK = 40_000
 _MOST_CHECKS = 20
 _SAVE_SECONDS = 600
+_LEAST_LOSS_SCALE = 2**-10
+_STEPS_PER_DOUBLING = 100  # of the loss scale, after an overflow has lowered it
 
 
 class Trainer:
@@ -48,35 +48,31 @@ class Trainer:
         probe = job.suite.items[0].batch.tokens
         if device.type == "cpu" and models.student.dtype == torch.float32 and has_fast_bf16(device):
             use_bf16_matmuls(models, probe)
-        self.accelerator = accelerator = make_accelerator(job, models.student.dtype)
-        self.rates = [
-            config.learning_rate or _rate(weight, student.spec.hidden)
-            for weight in models.trained.values()
-        ]
-        groups = [{"params": [weight]} for weight in models.trained.values()]
-        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-10, fused=True)
-        dataset = job.dataset
-        usual = min(len(dataset) // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP)
-        windows = (config.batch_tokens or 0) // dataset.plan.seq_len or max(
-            usual, accelerator.num_processes
-        )
+        self.accelerator = accelerator = make_accelerator(job)
+        self.adam = make_adam(models.trained, student.spec, config.learning_rate, config.rate_share)
         saved = checkpoints.read_state(job.folder)
-        self.fresh, self.state = saved is None, saved or checkpoints.TrainState(windows)
-        self.steps = math.ceil(len(dataset) / self.state.windows_per_step)
+        self.fresh = saved is None
+        self.state = saved or checkpoints.TrainState(config.windows_per_step)
+        self.steps = job.dataset.plan.steps(self.state.windows_per_step)
         self.teacher_hidden: list[torch.Tensor] = []
+        # A held-out loss and a held-out KL of the same text cannot be compared.
+        self.yardstick = job.suite.digest + ("" if teacher else " loss")
         if saved:
             self._resume()
-        with accelerator.autocast():
-            kept = config.activations.longest_kept(kept_per_token(models.student, probe))
-        loss = TrainingLoss(models, config.distills, kept)
-        self.loss, self.optimizer = accelerator.prepare(loss, self.adam)
+        with autocast(models.student):
+            kept = kept_per_token(models.student, probe)
+        # A CPU gains nothing from more than one window at a time.
+        self.batch_tokens = 0 if device.type == "cpu" else config.activations.batch_tokens(kept)
+        longest = max(config.activations.longest_kept(kept), self.batch_tokens)
+        clipped = clipped_modules(models.student.blocks, student.spec.family) if teacher else []
+        self.loss = accelerator.prepare(TrainingLoss(models, longest, clipped))
 
     def _resume(self) -> None:
         """Load the saved weights. Saved figures from another suite are measured again first."""
-        state, folder, digest = self.state, self.job.folder, self.job.suite.digest
+        state, folder, digest = self.state, self.job.folder, self.yardstick
         stale = state.suite != digest and self.accelerator.is_main_process
         best = state.best_step
-        with _tensor_cores():
+        with _fast_products(self.models.student.device):
             if stale:
                 state.start_from(checkpoints.metrics(self.measure()), digest)
                 if best:
@@ -93,7 +89,7 @@ class Trainer:
 
     def train(self) -> tuple[checkpoints.TrainState, int]:
         """Returns where the run ended, and the steps that it was to take."""
-        with _stop_requests() as stop, _tensor_cores():
+        with _stop_requests() as stop, _fast_products(self.models.student.device):
             self._run(stop)
         return self.state, self.steps
 
@@ -111,7 +107,7 @@ class Trainer:
         with progress.task("Uptraining", total, state.tokens) as advance:
             while state.step < self.steps and state.stopped is None:
                 start = time.monotonic()
-                loss, tokens = self.step()
+                loss, tokens, stopping = self.step(stop.is_set())
                 speed = tokens / (time.monotonic() - start)
                 self.log({"loss": loss, "tokens_per_second": speed})
                 advance(tokens, f"loss {loss:.3f}, {speed:,.0f} tokens/s")
@@ -120,9 +116,8 @@ class Trainer:
                     state.stopped = "the loss was not finite"
                 elif due:
                     self.validate()
-                if stop.is_set():
-                    accelerator.set_trigger()
-                stopping = accelerator.check_trigger()
+                # Several processes must agree, which they do at their next step.
+                stopping |= stop.is_set() and accelerator.num_processes == 1
                 if due or stopping or state.stopped or time.monotonic() - saved > _SAVE_SECONDS:
                     if accelerator.is_main_process:
                         checkpoints.save_state(self.job.folder, state, self.models, self.adam)
@@ -133,36 +128,50 @@ class Trainer:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-    def step(self) -> tuple[float, int]:
-        accelerator, state, dataset = self.accelerator, self.state, self.job.dataset
+    def step(self, stop: bool) -> tuple[float, int, bool]:
+        """Returns the loss, the tokens, and whether any process was asked to stop."""
+        state, dataset = self.state, self.job.dataset
         first = state.step * state.windows_per_step
-        batches = [
-            dataset[i] for i in range(first, min(first + state.windows_per_step, len(dataset)))
-        ]
-        scored = max(sum(batch.scored for batch in batches), 1)
-        own = batches[accelerator.process_index :: accelerator.num_processes]
-        # Gradients are averaged over processes. One with no window still has to join that.
-        scale = accelerator.num_processes / scored if own else 0.0
-        total = torch.zeros((), device=accelerator.device)
-        for batch in own or batches[:1]:
-            last = not own or batch is own[-1]
-            with nullcontext() if last else accelerator.no_sync(self.loss):
-                surrogate, loss = self.loss(batch, scale)
-                accelerator.backward(surrogate)
-            total += loss.to(total.device) * scale
-        norm = accelerator.clip_grad_norm_(self.models.trained.values(), 1.0)
-        for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
-            group["lr"] = rate * min(
-                rate_factor(state.step, self.steps), (state.step + 1) / _WARM_UP_STEPS
-            )
-        # fp16 overflows now and then by design, and its scaler skips those steps.
-        sound = accelerator.scaler is not None or bool(norm.isfinite())
-        if sound:
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+        last = min(first + state.windows_per_step, len(dataset))
+        batches = [dataset[index] for index in range(first, last)]
+        half = self.models.student.dtype == torch.float16
+        while True:
+            loss, stop = self._gradients(batches, state.loss_scale if half else 1.0, stop)
+            if math.isfinite(loss) or not half or state.loss_scale <= _LEAST_LOSS_SCALE:
+                break
+            # fp16 overflows now and then, and no window may be skipped for it.
+            state.loss_scale /= 4
+        if math.isfinite(loss):
+            set_rates(self.adam, state.step, self.steps)
+            self.adam.step()
+        self.adam.zero_grad()
         tokens = sum(batch.tokens.numel() for batch in batches)
         state.step, state.tokens = state.step + 1, state.tokens + tokens
-        return float(accelerator.reduce(total, "mean")) if sound else math.nan, tokens
+        if state.step % _STEPS_PER_DOUBLING == 0:
+            state.loss_scale = min(2 * state.loss_scale, checkpoints.LOSS_SCALE)
+        return loss, tokens, stop
+
+    def _gradients(self, batches: list[Batch], scale: float, stop: bool) -> tuple[float, bool]:
+        """Leaves the clipped gradient of the mean loss, which is NaN if that is not finite."""
+        accelerator, weights = self.accelerator, list(self.models.trained.values())
+        own = batches[accelerator.process_index :: accelerator.num_processes]
+        groups = like_batches(own, lambda _: self.batch_tokens)
+        # Gradients are averaged over processes. One with no window still has to join that.
+        passes = [stacked([own[one] for one in group]) for group in groups] or batches[:1]
+        self.adam.zero_grad()
+        total = torch.zeros((), device=accelerator.device)
+        for batch in passes:
+            with nullcontext() if batch is passes[-1] else accelerator.no_sync(self.loss):
+                with autocast(self.models.student):
+                    surrogate, loss = self.loss(batch, scale * bool(own))
+                surrogate.backward()
+            total += loss.to(total.device) * bool(own)
+        scored = max(sum(batch.scored for batch in batches), 1) / accelerator.num_processes
+        norm = clip_gradients(weights, scale * scored).to(total.device)
+        # The device is read only here, so that it never waits for Python during a step.
+        figures = torch.stack([total / scored + 0 * norm, total.new_full((), stop)])
+        loss, stopping = accelerator.reduce(figures, "mean").tolist()
+        return loss, stopping > 0
 
     def validate(self) -> None:
         """Measure on held-out text, keep the best state, and stop a run that has diverged."""
@@ -171,7 +180,7 @@ class Trainer:
             quality = self.measure()
             metrics = checkpoints.metrics(quality)
             if not state.step:
-                state.start_from(metrics, self.job.suite.digest)
+                state.start_from(metrics, self.yardstick)
             elif checkpoints.has_diverged(metrics, state.first):
                 state.stopped = "it diverged"
             else:
@@ -192,7 +201,7 @@ class Trainer:
     def measure(self) -> Quality:
         suite, student, teacher = self.job.suite, self.models.student, self.models.teacher
         rows = []
-        with self.accelerator.autocast():
+        with autocast(student), attention_by_products(student.device, student.dtype):
             if teacher and not self.teacher_hidden:
                 self.teacher_hidden = [
                     teacher.final_hidden(item.batch.tokens, None) for item in suite.items
@@ -215,19 +224,14 @@ class Trainer:
                 log.write(json.dumps(line) + "\n")
 
 
-def _rate(weight: torch.Tensor, hidden: int) -> float:
-    # Biases may start at zero and gains near one, so vectors get the size of a usual matrix.
-    size = float(weight.detach().square().mean().sqrt()) if weight.ndim > 1 else hidden**-0.5
-    return float(_RELATIVE_RATE * size / hidden)
-
-
 @contextmanager
-def _tensor_cores() -> Iterator[None]:
+def _fast_products(device: torch.device) -> Iterator[None]:
     """Let a GPU train fp32 checkpoints in TF32, which has fp16's precision."""
     matmul = torch.backends.cuda.matmul
     earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        yield
+        with onednn_products(device):
+            yield
     finally:
         matmul.fp32_precision = earlier
 

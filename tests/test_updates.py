@@ -1,0 +1,109 @@
+"""What goes into an update of uptraining, and how a run is extended."""
+
+from random import Random
+
+import pytest
+import torch
+from emulated_gpu import emulated_gpus
+from test_training import pair_of
+from tiny import same_weights, save_tiny, some_tokens
+
+import gqa_convert
+from gqa_convert.architectures.model import model_at
+from gqa_convert.data.mixture import MixtureDataset, MixturePlan
+from gqa_convert.runtime.activations import Batch, stacked
+from gqa_convert.training import trainer
+from gqa_convert.training.loss import TrainingLoss
+from gqa_convert.training.token_clipping import clipped_modules, clipping_tokens
+
+
+def test_a_plan_counts_its_windows_without_listing_them():
+    random = Random(0)
+    for _ in range(500):
+        length, context = random.choice([32, 64]), random.choice([64, 128, 200, 512])
+        flags = (random.random() < 0.5, random.random() < 0.8)
+        plan = MixturePlan(random.randint(64, 9000), length, context, context, 0, *flags)
+        assert plan.windows == len(MixtureDataset(torch.zeros(1), None, plan)), plan
+
+
+def test_one_token_cannot_outweigh_its_window():
+    layer, states = torch.nn.Identity(), torch.zeros(3, 100, 4, requires_grad=True)
+    gradient = torch.ones_like(states)
+    gradient[0, 7], gradient[2] = 101, 0
+    with clipping_tokens([layer]):
+        output = layer(states * 1)
+    output.backward(gradient)
+    gradient[0, 7] = 2  # the mean of its window
+    torch.testing.assert_close(states.grad, gradient)
+
+
+@pytest.mark.parametrize("row", ["llama", "phi3", "gpt_bigcode", "falcon"])
+def test_clipped_gradients_depend_on_neither_batching_nor_recomputing(row, tmp_path, out):
+    source = save_tiny(tmp_path / "source", row)
+    gqa_convert.convert(source, out, kv_heads=1, method="mean")
+    pair, tokens = pair_of(out, source, "attention"), some_tokens(2, 30)
+    modules = clipped_modules(pair.student.blocks, model_at(out).spec.family)
+    assert len(modules) > len(pair.student.blocks)
+    windows = [Batch(tokens[:1]), Batch(tokens[1:], torch.arange(30)[None] * 2)]
+
+    def gradient(batches, recompute_above, clipped):
+        pair.student.module.zero_grad()
+        for batch in batches:
+            TrainingLoss(pair, recompute_above, clipped)(batch, 1)[0].backward()
+        return torch.cat([one.grad.flatten() for one in pair.trained.values()])
+
+    clipped = gradient(windows, 999, modules)
+    torch.testing.assert_close(gradient([stacked(windows)], 0, modules), clipped, atol=1e-4, rtol=0)
+    assert clipped.norm() < 0.9 * gradient(windows, 999, []).norm()
+
+
+def test_stacked_windows_keep_their_masks():
+    tokens = some_tokens(2, 9)
+    windows = [Batch(tokens[:1]), Batch(tokens[1:], mask=torch.arange(9)[None] > 5)]
+    assert stacked(windows).scored == 8 + 3
+
+
+def test_a_step_that_overflows_fp16_is_taken_again(text, tmp_path, out, monkeypatch):
+    source, pooled = save_tiny(tmp_path / "source", "llama", torch.float16), tmp_path / "pooled"
+    gqa_convert.convert(source, pooled, kv_heads=2, method="mean")
+    real, scales, steps = TrainingLoss.forward, [], []
+
+    def overflowing(self, batch, scale):
+        scales.append(scale)
+        return real(self, batch, scale if scale < 2 else torch.inf)
+
+    monkeypatch.setattr(TrainingLoss, "forward", overflowing)
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda _: steps.append(scales[-1]))
+    with emulated_gpus(bf16=False):
+        result = gqa_convert.uptrain(pooled, out, tokens=192, seq_len=64, context=64, data=text)
+    assert (scales, steps, result.training.stopped_early) == ([16, 4, 1, 1, 1], [1, 1, 1], None)
+
+
+def test_lm_keeps_what_it_learned_although_that_leaves_the_teacher(llama, text, out):
+    options = {"teacher": llama, "data": text, "loss": "lm", "max_kl": 99}
+    result = gqa_convert.uptrain(llama, out, tokens=4096, **options)
+    assert result.training.measure == "loss"
+    assert result.training.held_out_after < result.training.held_out_before
+    assert result.quality.kl > 0.001
+
+
+def test_an_extension_learns_new_text_at_a_lower_rate_and_is_never_worse(
+    pooled, out, tmp_path, monkeypatch
+):
+    jobs, real = [], trainer.Trainer.__init__
+    monkeypatch.setattr(
+        trainer.Trainer, "__init__", lambda self, job: (jobs.append(job), real(self, job))[1]
+    )
+    first = gqa_convert.uptrain(pooled, out, tokens=3072)
+    more = gqa_convert.uptrain(out, tmp_path / "more", tokens=1024)
+    assert [job.config.rate_share for job in jobs] == [1, 0.25]
+    early, late = (
+        {tuple(row.tolist()) for batch in job.dataset for row in batch.tokens if len(row) > 8}
+        for job in jobs
+    )
+    assert late and not early & late
+    assert more.training.held_out_before == pytest.approx(first.training.held_out_after, rel=1e-2)
+    assert more.quality.kl < first.quality.kl
+
+    gqa_convert.uptrain(out, tmp_path / "wrecked", tokens=1024, learning_rate=10, max_kl=99)
+    assert same_weights(tmp_path / "wrecked", out)
