@@ -57,12 +57,12 @@ def test_a_dry_run_leaves_out_what_is_cached(llama, out, tmp_path, flops):
 def test_uptraining_costs_its_passes_at_the_measured_speed(llama, pooled, text, out, flops):
     options = {"data": text, "loss": "lm", "teacher": llama}
     short, long = (
-        said(gqa_convert.uptrain, pooled, out, tokens=n, **options) for n in (2000, 9000)
+        said(gqa_convert.uptrain, pooled, out, tokens=n, **options) for n in (9000, 16_000)
     )
     forward = 2 * (model_at(pooled).parameters - 264 * 32) / flops[0]  # an embedding is free
     assert (long - short) / 7000 == pytest.approx(3.7 * forward, rel=0.3)
     flops[0] *= 2
-    faster = said(gqa_convert.uptrain, pooled, out, tokens=9000, **options)
+    faster = said(gqa_convert.uptrain, pooled, out, tokens=16_000, **options)
     assert faster == pytest.approx(long / 2, rel=0.01)
 
 

@@ -24,7 +24,7 @@ _START_SECONDS = 4  # importing torch and transformers
 _WORTH_MEASURING = 30  # seconds
 _DISK_BYTES = 10**9  # a second. A dry run writes nothing, so it cannot measure this
 _BLOCK_VALUES, _ATTENTION_VALUES = 50, 20  # written for each token, in hidden sizes
-_LOGIT_VALUES = 8  # written for each logit that is scored or sampled from
+_LOGIT_VALUES = 5  # written for each logit that is scored or sampled from
 _BLOCK_CALLS = 160
 _BATCH_TOKENS = 1024
 _PROBE_TOKENS = 1028  # of the copied spans
@@ -172,9 +172,13 @@ class Costs:
     def uptraining(self, tokens: float, length: int, validation: EvalLengths) -> float:
         speed = self.machine.computing
         forward = self._blocks(speed, tokens, length) + self._logits(speed, tokens)
-        validations = 3 + min(tokens // _TOKENS_PER_VALIDATION, _MOST_VALIDATIONS)
-        checking = self._suite(speed, validation) + self._logits(speed, 4 * validation.held_out)
-        return _TRAINING_PASSES * forward + validations * checking + 2 * self.reading_or_writing()
+        # One validation comes before the training, and the teacher's pass is made once.
+        held, suite = validation.held_out, self._suite(speed, validation)
+        affordable = max(tokens // (held + validation.context + _PROBE_TOKENS), 1)
+        later = min(max(tokens // _TOKENS_PER_VALIDATION, 2), _MOST_VALIDATIONS, affordable)
+        scoring = 2 * self._logits(speed, held + min(held, validation.context) + _PROBE_TOKENS)
+        checking = suite + (1 + later) * (suite + scoring)
+        return _TRAINING_PASSES * forward + checking + 2 * self.reading_or_writing()
 
     def bench(self, context: int) -> float:
         """Of one model, at a short context and at this one: prefills, and then single steps."""
