@@ -7,13 +7,13 @@ from tiny import prose, save_tiny
 import gqa_convert
 from gqa_convert.checkpoint.source import open_source
 from gqa_convert.data.tokenizer import Tokenizer
-from gqa_convert.planning import durations
+from gqa_convert.runtime import throughput
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
-# The product that times a real GPU would take an emulated one minutes.
-getattr(durations, "_SIDE", {})["cuda"] = 128
+# The work that times a real GPU would take an emulated one minutes.
+throughput._SIDE["cuda"] = 128
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -305,7 +305,7 @@ def test_a_process_that_cannot_see_the_work_folder_stops_the_run(pooled, text, o
         "if os.environ['RANK'] == '1': task.TEXT = 'absent'\n"
         "app.main()"
     )
-    run = launch(script, "uptrain", pooled, out, "--tokens", "999", "--data", text)
+    run = launch(script, "uptrain", pooled, out, "--tokens", "999", "--data", text, "--device=cpu")
     assert (run.returncode, "Some machines cannot see" in run.stderr) == (1, True), run.stderr
 
 
@@ -330,6 +330,7 @@ def test_two_processes_train_as_one_does(llama, text, out, tmp_path, monkeypatch
         text,
         "--train",
         "all",
+        "--device=cpu",  # two processes cannot share a machine's only GPU
         "--json",
     ]
     two = launch(script, *map(str, ("convert", llama, out, *flags)))
