@@ -41,6 +41,15 @@ def test_launches_copies_syncs_and_memory_are_counted():
     assert ((counts - start).launches, counts.downloads, counts.syncs) == (1, 1, 2)
 
 
+def test_clipping_and_fused_adam_over_two_gpus_wait_for_nothing():
+    with emulated_gpus(2) as counts:
+        weights = [ones(gpu, requires_grad=True) for gpu in (0, 1, 1)]
+        sum(one.sum().to(0) for one in weights).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        torch.optim.Adam(weights, fused=True).step()
+    assert (counts.syncs, counts.operators["_fused_adam_"]) == (0, 2)
+
+
 def test_gradients_return_to_their_gpu_through_recomputation_and_autocast():
     with emulated_gpus(2):
         weight = ones(0, requires_grad=True)

@@ -35,6 +35,7 @@ def emulated_gpus(devices=1, *, bf16=True, memory=80 * 2**30):
             mock.patch.multiple(torch.accelerator, **_accelerator_functions(machine)),
             mock.patch.object(torch, "Generator", _generator_class(machine)),
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or threads load weights
+            _grouping_by_gpu(machine),
             *_autocast_on_cpu(),
             *_backward_under(calls),
             calls,
@@ -123,6 +124,23 @@ def _generator_class(machine):
             return generator
 
     return Generator
+
+
+def _grouping_by_gpu(machine):
+    """Optimisers and clipping sort their tensors by device in C++, which sees only the CPU."""
+    group = torch._C._group_tensors_by_device_and_dtype
+
+    def grouped(lists, with_indices=False):
+        places, found = [machine.place(one) for one in lists[0]], {}
+        for place in dict.fromkeys(places):
+            rows = [row for row, at in enumerate(places) if at == place]
+            chosen = [[one[row] for row in rows] if one else one for one in lists]
+            for (device, dtype), (tensors, indices) in group(chosen, with_indices).items():
+                key = torch.device("cuda", place) if is_gpu(place) else device, dtype
+                found[key] = tensors, [rows[index] for index in indices]
+        return found
+
+    return mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", grouped)
 
 
 def _autocast_on_cpu():
