@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from gqa_convert.results import Needs
     from gqa_convert.training.job import TrainingConfig
 
+_TEACHER_SHARE, _MOST_FROM_TEACHER = 0.1, 10**6
+_TOKENS_PER_VALIDATION, _MOST_VALIDATIONS = 40_000, 20
+
 
 @dataclass(frozen=True)
 class EvalLengths:
@@ -78,6 +81,17 @@ class FitPlan:
             "epochs": self.epochs,
             "batch_windows": self.batch_windows,
         }
+
+
+def from_teacher(tokens: int) -> int:
+    """How much of a run's text is sampled from the teacher, where the rest is the user's."""
+    return min(int(tokens * _TEACHER_SHARE), _MOST_FROM_TEACHER)
+
+
+def validations(tokens: int, suite_tokens: int) -> int:
+    """How often a run measures itself after its start. That never takes more tokens than it."""
+    usual = min(max(tokens // _TOKENS_PER_VALIDATION, 2), _MOST_VALIDATIONS)
+    return min(usual, max(tokens // suite_tokens, 1))
 
 
 @dataclass(frozen=True)

@@ -57,10 +57,6 @@ for number, (name, patches) in enumerate(VARIANTS.items()):
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        # The closing check would only repeat, on other text, what is measured below.
-        stack.enter_context(
-            setting("pipeline.runner.measured", lambda _, outputs, __: outputs.values())
-        )
         data = [wiki] * name.startswith("WikiText")
         gqa_convert.convert(
             PYTHIA,
@@ -69,6 +65,7 @@ for number, (name, patches) in enumerate(VARIANTS.items()):
             head_dim=128,
             calibration_tokens=8192,
             data=data,
+            max_kl=99,  # some variants collapse, and are still to be measured
             overwrite=True,
             restart=True,
         )

@@ -111,6 +111,21 @@ def test_the_verdict_and_the_gate_come_last_before_one_command(llama, text, out)
     assert cli(*shlex.split(lines[-1])[1:], "--dry-run").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("tokens", "command", "flag", "more"),
+    [(1024, "convert", "calibration_tokens", "2048"), (1152, "uptrain", "tokens", "100k")],
+)
+def test_a_short_fit_is_told_to_fit_longer_before_it_uptrains(
+    tokens, command, flag, more, llama, text, out, monkeypatch
+):
+    monkeypatch.setattr("gqa_convert.pipeline.advice._FIT_TOKENS_PER_WIDTH", 64)
+    with pytest.raises(gqa_convert.GateError) as failure:
+        gqa_convert.convert(llama, out, kv_heads=2, data=text, calibration_tokens=tokens, max_kl=0)
+    words = shlex.split(failure.value.result.next_command.command)[1:]
+    assert (words[0], words[words.index("--" + flag.replace("_", "-")) + 1]) == (command, more)
+    assert cli(*words, "--dry-run").exit_code == 0
+
+
 def test_the_text_of_eval_is_not_suggested_for_training(llama, pooled, text):
     with pytest.raises(gqa_convert.GateError) as failure:
         gqa_convert.evaluate(pooled, reference=llama, data=text, max_kl=0)

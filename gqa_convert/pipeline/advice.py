@@ -15,7 +15,11 @@ from gqa_convert.planning.origins import location_of
 from gqa_convert.results import NextCommand, Quality
 from gqa_convert.validation import flag
 
-_FIRST_UPTRAINING = 2 * 10**6
+# These follow the curves of quality against tokens in docs/figures.md. Up to this many tokens for
+# each hidden dimension, the fit gains more from a token than uptraining does.
+_FIT_TOKENS_PER_WIDTH = 24
+_GROWTH = 3  # KL falls with the logarithm of the tokens, so a small addition shows nothing
+_FEWEST_TOKENS = 100_000
 
 
 def output_notes(manifest: Manifest, options: EvalOptions, passed: bool) -> list[str]:
@@ -62,27 +66,50 @@ def after_measuring(
     if passed and quality and quality.verdict == "close" and check and check.reference:
         timing = ["bench", folder, "--reference", location_of(check.reference.source)]
         return _command("compare their speed", timing, usual_times.comparing_speed(model, check))
-    trained = manifest.steps[-1].training
-    tokens = max(_FIRST_UPTRAINING, 10 * trained.tokens if trained else 0) // 10**6
-    words: list[object] = [
-        "uptrain",
-        folder,
-        f"{str(stem).rstrip('/')}-uptrained",
-        "--tokens",
-        f"{tokens}M",
-    ]
+    stem = str(stem).rstrip("/")
+    if (
+        isinstance(options, Convert)
+        and check
+        and (longer := _refitting(options, model, manifest, check, stem))
+    ):
+        return longer
+    learned = sum(step.tokens_learned for step in manifest.steps)
+    thousands = int(float(f"{max(_GROWTH * learned, _FEWEST_TOKENS) / 1000:.2g}"))
+    words: list[object] = ["uptrain", folder, f"{stem}-uptrained", "--tokens", f"{thousands}k"]
     # The text of `eval` is there to judge on, and must not be learned.
     learns = hasattr(options, "out") and bool(options.data)
     words += _repeated(options, "data") if learns else []
     words += [] if learns else [x for one in options.data for x in ("--eval-data", one)]
-    words += _repeated(options, "eval_data", "text_column", "context", "task", "task_limit")
-    words += _repeated(options, *options.gates)
+    words += _judging(options)
     if not hasattr(options, "out"):
         words += _repeated(options, "revision")
         if not manifest.source.on_hub and (reference := getattr(options, "reference", None)):
             words += ["--teacher", reference]
-    time = usual_times.uptraining(model, tokens * 10**6, not learns, check)
+    time = usual_times.uptraining(model, thousands * 1000, not learns, check)
     return _command("recover quality", words, time)
+
+
+def _refitting(
+    options: Convert, model: Model, manifest: Manifest, check: CheckPlan, stem: str
+) -> NextCommand | None:
+    """The same conversion on more tokens, if it had too few and there is text for more."""
+    tokens, used = _FIT_TOKENS_PER_WIDTH * model.spec.hidden, manifest.steps[-1].tokens_learned
+    if options.method != "fit" or 2 * used > tokens:
+        return None
+    # With --eval-data, the check's text says nothing about how long --data is.
+    if options.data and (options.eval_data or len(check.text.train_tokens(tokens)) < tokens):
+        return None
+    words = ["convert", options.model, f"{stem}-refitted", "--calibration-tokens", tokens]
+    words += _repeated(options, "cache_ratio", "kv_heads", "head_dim", "revision", "data")
+    words += ["--custom-code"] * options.custom_code + _judging(options)
+    target = model.spec.with_shape(manifest.kv_heads, manifest.head_dim or model.spec.head_dim)
+    time = usual_times.converting(model, target, tokens, check.device)
+    return _command("fit it on more tokens", words, time)
+
+
+def _judging(options: EvalOptions) -> list[object]:
+    names = ("eval_data", "text_column", "context", "task", "task_limit", *options.gates)
+    return _repeated(options, *names)
 
 
 def _repeated(options: object, *names: str) -> list[object]:

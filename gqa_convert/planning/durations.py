@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
-from gqa_convert.plan import EvalLengths
+from gqa_convert.plan import EvalLengths, validations
 from gqa_convert.runtime.throughput import Throughput, measured_throughput
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ _BATCH_TOKENS = 1024
 _PROBE_TOKENS = 1028  # of the copied spans
 _NEEDLE_CONTEXT = 2048  # shorter contexts take several windows to hold as many needles
 _TRAINING_PASSES = 3.7  # the teacher's, the student's, and most of a backward pass
-_TOKENS_PER_VALIDATION, _MOST_VALIDATIONS = 40_000, 20
 _SOLVER_FLOPS = 20  # for each layer, in cubes of the hidden size
 _SOLVER_CALLS = 20_000
 _STEP_VALUES, _STEP_CALLS = 20, 1000  # of refinement; the values are for each weight
@@ -174,8 +173,7 @@ class Costs:
         forward = self._blocks(speed, tokens, length) + self._logits(speed, tokens)
         # One validation comes before the training, and the teacher's pass is made once.
         held, suite = validation.held_out, self._suite(speed, validation)
-        affordable = max(tokens // (held + validation.context + _PROBE_TOKENS), 1)
-        later = min(max(tokens // _TOKENS_PER_VALIDATION, 2), _MOST_VALIDATIONS, affordable)
+        later = validations(int(tokens), held + validation.context + _PROBE_TOKENS)
         scoring = 2 * self._logits(speed, held + min(held, validation.context) + _PROBE_TOKENS)
         checking = suite + (1 + later) * (suite + scoring)
         return _TRAINING_PASSES * forward + checking + 2 * self.reading_or_writing()

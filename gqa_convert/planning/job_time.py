@@ -11,7 +11,7 @@ from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.manifest import manifests_of
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, WorkFolder
-from gqa_convert.plan import CheckPlan, FitPlan, Plan
+from gqa_convert.plan import CheckPlan, FitPlan, Plan, from_teacher
 from gqa_convert.planning import resources
 from gqa_convert.planning.durations import Costs, Estimate, copying, estimate
 from gqa_convert.report.blocks import duration
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from gqa_convert.data.text_source import TextSource
 
 _WORTH_SAYING = 30  # seconds
-_TEACHER_SHARE, _MOST_FROM_TEACHER = 0.1, 10**6  # of a run's text, where it has --data
 
 
 def timed_needs(plan: Plan, restart: bool, cache_types: int | None = None) -> Needs:
@@ -104,9 +103,7 @@ def _uptraining_text(plan: Plan) -> Wanted:
     part = fresh_part(plan.calibration_tokens(plan.targets[0]) if plan.merge else learned)
     tokens = distill.mixture.text_tokens
     if distill.teacher_text:
-        return [
-            (distill.teacher_text, {part: min(int(_TEACHER_SHARE * tokens), _MOST_FROM_TEACHER)})
-        ]
+        return [(distill.teacher_text, {part: from_teacher(tokens)})]
     return [(distill.validation.text, {part: tokens})]
 
 

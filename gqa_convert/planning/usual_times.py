@@ -1,11 +1,16 @@
 """How long a suggested command would take with its defaults. There is no plan of it yet."""
 
+from typing import TYPE_CHECKING
+
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.options import Evaluate
-from gqa_convert.plan import CheckPlan, EvalLengths
+from gqa_convert.plan import CheckPlan, EvalLengths, from_teacher
 from gqa_convert.planning import budgets
 from gqa_convert.planning.durations import Costs, Estimate, estimate
+
+if TYPE_CHECKING:
+    import torch
 
 _SAMPLED_SHARE = 0.8  # of a mixture, which is text
 _ROW, _ROWS_AT_ONCE = 256, {"cpu": 80, "cuda": 256}
@@ -15,17 +20,22 @@ def _lengths(model: Model, windows: int = budgets.CHECK_WINDOWS["normal"]) -> Ev
     return budgets.eval_lengths(model.spec, None, None, windows)
 
 
-def _sampling(costs: Costs, tokens: float, device: str = "cpu") -> float:
-    return costs.sampling(int(tokens) // _ROW, _ROW, _ROWS_AT_ONCE[device])
+def _sampling(costs: Costs, tokens: float, device: "torch.device | None" = None) -> float:
+    return costs.sampling(
+        int(tokens) // _ROW, _ROW, _ROWS_AT_ONCE[device.type if device else "cpu"]
+    )
 
 
-def converting(model: Model, target: ModelSpec) -> Estimate:
-    lengths, (tokens, epochs) = _lengths(model), budgets.cpu_budget(model, "normal")
+def converting(
+    model: Model, target: ModelSpec, given: int = 0, device: "torch.device | None" = None
+) -> Estimate:
+    lengths, (usual, epochs) = _lengths(model), budgets.cpu_budget(model, "normal")
+    tokens = given or usual
     return estimate(
         model,
-        None,
+        device,
         lambda costs: (
-            _sampling(costs, _SAMPLED_SHARE * tokens + lengths.held_out)
+            _sampling(costs, _SAMPLED_SHARE * tokens + lengths.held_out, device)
             + costs.fit([target], tokens, lengths.seq_len, epochs, repairs_drift=True)
             + costs.check(lengths, lengths.held_out, passes=2, scorings=2)
         ),
@@ -50,12 +60,12 @@ def comparing_speed(model: Model, check: CheckPlan) -> Estimate:
 
 def uptraining(model: Model, tokens: int, sampled: bool, check: CheckPlan | None) -> Estimate:
     lengths, device = (check.lengths, check.device) if check else (_lengths(model), None)
-    text = _SAMPLED_SHARE * tokens if sampled else tokens / 10
+    text = _SAMPLED_SHARE * tokens if sampled else from_teacher(tokens)
     return estimate(
         model,
         device,
         lambda costs: (
-            _sampling(costs, text, device.type if device else "cpu")
+            _sampling(costs, text, device)
             + costs.uptraining(tokens, lengths.seq_len, lengths)
             + costs.check(lengths, lengths.held_out, passes=1, scorings=2)
         ),

@@ -12,15 +12,12 @@ from gqa_convert.checkpoint.work import TRAINING, WorkFolder
 from gqa_convert.data.mixture import MixtureDataset
 from gqa_convert.data.roles import MarkedText, load_texts, save_texts
 from gqa_convert.evaluation.suite import build_suite
-from gqa_convert.plan import DistillPlan
+from gqa_convert.plan import DistillPlan, from_teacher
 from gqa_convert.results import TrainingSummary
 from gqa_convert.runtime.hardware import release_memory
 from gqa_convert.training.checkpoints import best_file
 from gqa_convert.training.distributed import train_on_all_ranks
 from gqa_convert.training.job import TEXT, TrainJob
-
-_SAMPLED_SHARE = 0.1
-_MOST_SAMPLED = 10**6
 
 
 def distill(
@@ -64,7 +61,7 @@ def distill(
 def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[MarkedText, float]:
     """The tokens to train on, saved for a resumed run, and how often each is used."""
     wanted, check = plan.mixture.text_tokens, plan.validation
-    extra = min(int(wanted * _SAMPLED_SHARE), _MOST_SAMPLED) if plan.teacher_text else 0
+    extra = from_teacher(wanted) if plan.teacher_text else 0
     if not path.exists():
         # A model has learned its calibration text by heart, so that would teach it little.
         own = check.text.unseen_text(wanted - extra, learned, check.lengths.held_out)
