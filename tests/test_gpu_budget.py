@@ -1,15 +1,12 @@
 """The fit's default budget follows the device, and stays with the run that chose it."""
 
-import json
 import shutil
 from types import SimpleNamespace
 
 import pytest
-import torch
 from emulated_gpu import emulated_gpus
 from test_work import Interrupter
-from tiny import edit_json, read_json, tiny_tokenizer
-from transformers import AutoModelForCausalLM, LlamaConfig
+from tiny import edit_json, read_json, save_sparse_llama
 
 import gqa_convert
 from gqa_convert.options import Convert
@@ -21,21 +18,7 @@ GIB = 2**30
 
 @pytest.fixture(scope="module")
 def llama_7b(tmp_path_factory):
-    """Llama-2-7B's config and header, in a sparse file. Planning reads no weight."""
-    folder, config, header, end = tmp_path_factory.mktemp("7b"), LlamaConfig(), {}, 0
-    config.max_position_embeddings = 4096
-    with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(config).state_dict()
-    for name, one in weights.items():
-        start, end = end, end + 2 * one.numel()
-        header[name] = {"dtype": "F16", "shape": list(one.shape), "data_offsets": [start, end]}
-    table = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(table).to_bytes(8, "little") + table)
-        file.truncate(file.tell() + end)
-    config.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return save_sparse_llama(tmp_path_factory.mktemp("7b"))
 
 
 @pytest.fixture

@@ -1,11 +1,9 @@
 """`uptrain`."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from dataclasses import replace
 
@@ -17,6 +15,7 @@ from tiny import (
     TEMPLATE,
     cli,
     command,
+    launch,
     load,
     prose,
     read_json,
@@ -286,19 +285,6 @@ def test_a_stopped_run_resumes_to_the_same_weights(number, status, pooled, text,
     )
 
 
-def launch(*words):
-    launcher = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
-    loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    return subprocess.run(
-        [sys.executable, *launcher.split(), *loopback.split(), *words],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        timeout=300,
-        check=False,
-    )
-
-
 def test_a_process_that_cannot_see_the_work_folder_stops_the_run(pooled, text, out, tmp_path):
     (script := tmp_path / "elsewhere.py").write_text(
         "import os, gqa_convert.training.distributed as task, gqa_convert.cli.app as app\n"
@@ -351,9 +337,9 @@ def test_what_cannot_work_is_refused_first(pooled, text, out, monkeypatch):
         gqa_convert.uptrain(pooled, out, tokens=999, data=[text], train="all")
 
 
-@pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])
+@pytest.mark.parametrize("name", ["Megatron-LM", "DeepSpeed"])
 def test_a_launcher_that_splits_weights_is_refused_first(name, llama, text, out, monkeypatch):
-    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper().replace('-', '_')}", "true")
     with pytest.raises(RefusedError, match=name):
         gqa_convert.convert(llama, out, kv_heads=2, uptrain_tokens=999, data=text)
     assert not list(out.parent.iterdir())

@@ -1,6 +1,7 @@
 """Tiny checkpoints on disk, text to run them on, and ways to run the command line."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -9,7 +10,12 @@ import torch
 from safetensors.torch import load_file
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 from typer.testing import CliRunner
 
 from gqa_convert.cli.app import app
@@ -38,6 +44,23 @@ def tiny_tokenizer(bos=False, chat=False, extra=()):
 def save_tiny(folder, row, dtype=torch.float32, bos=False, chat=False, shard="5GB", **changes):
     tiny_model(row, **changes).to(dtype).save_pretrained(folder, max_shard_size=shard)
     tiny_tokenizer(bos, chat).save_pretrained(folder)
+    return folder
+
+
+def save_sparse_llama(folder, **changes):
+    """Llama-2-7B's config and header, in a sparse file. Planning reads no weight."""
+    config, header, end = LlamaConfig(max_position_embeddings=4096, **changes), {}, 0
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    for name, one in weights.items():
+        start, end = end, end + 2 * one.numel()
+        header[name] = {"dtype": "F16", "shape": list(one.shape), "data_offsets": [start, end]}
+    table = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(table).to_bytes(8, "little") + table)
+        file.truncate(file.tell() + end)
+    config.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -103,4 +126,17 @@ def command(*words):
 def process(*words, env=None, **options):
     return subprocess.run(
         command(*words), capture_output=True, text=True, env=env, check=False, **options
+    )
+
+
+def launch(*words):
+    launcher = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
+    loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    return subprocess.run(
+        [sys.executable, *launcher.split(), *loopback.split(), *words],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        timeout=300,
+        check=False,
     )

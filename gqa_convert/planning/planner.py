@@ -323,7 +323,7 @@ def _with_distill(
     # An extension has synthetic windows of its own, and the rates of the end of one long run.
     earlier = _uptrained_tokens(model) if isinstance(options, Uptrain) else 0
     mixture = replace(mixture, seed=mixture.seed + earlier)
-    disk, memory, weight_share, activations = resources.training_needs(
+    disk, memory, weight_share, activations, sharded = resources.training_needs(
         model, student, teacher if distills else None, options.train, mixture, device
     )
     config = TrainingConfig(
@@ -336,6 +336,7 @@ def _with_distill(
         device=device,
         weight_share=weight_share,
         activations=activations,
+        sharded=sharded,
     )
     samples = None
     if teacher and distills and not text.sampled:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _LIBRARY_BYTES = 500 * 2**20
 _ACTIVATIONS_PER_WIDTH = 26  # values that a usual block keeps for each token, in hidden sizes
 _TRAINING_BYTES = 2**30  # the libraries, and a chunk of logits
+_ACTIVATION_SHARE = 0.8  # of the memory that training's weights leave
 
 
 def added_parameters(source: ModelSpec, target: ModelSpec) -> int:
@@ -122,34 +123,47 @@ def training_needs(
     train: str,
     mixture: MixturePlan,
     device: torch.device,
-) -> tuple[int, int, float, ActivationBudget]:
-    """Disk, memory, the student's share of that memory, and the room for activations."""
+) -> tuple[int, int, float, ActivationBudget, bool]:
+    """Disk, a process's memory, the student's share of it, activations' room, whether to shard."""
     from gqa_convert.runtime.hardware import attention_matrix_bytes, free_memory, require_memory
-    from gqa_convert.training.job import launched
+    from gqa_convert.training.job import launched, launcher_asks_for_sharding, processes
     from gqa_convert.training.models import ActivationBudget
 
     size, layers, longest = _itemsize(model, device), student.layers, mixture.longest
     total = model.parameters + added_parameters(model.spec, student)
     trained = total if train == "all" else student.attention_parameters * layers
+    whole = _TRAINING_BYTES + (teacher.parameters if teacher else total - trained) * size
     # Masters, gradients and two moments in fp32, and autocast's rounded copy. Data parallelism
     # holds the gradients twice.
-    weights = _TRAINING_BYTES + trained * (16 + size % 4 + 4 * launched())
-    weights += (teacher.parameters if teacher else total - trained) * size
+    weights = whole + trained * (16 + size % 4 + 4 * launched())
     per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size
     scores = attention_matrix_bytes(model, longest, device) // longest
+    # FSDP gathers one block at a time, and the embeddings for a whole pass. With their gradients
+    # and the buffers that carry both, each of those weights takes about 24 bytes.
+    outer = 2 * model.vocabulary * student.hidden * (train == "all")
+    in_shards = whole + trained * 16 // processes() + 24 * (trained // layers + outer)
+    # Gathering costs less than recomputing every window would.
+    window = mixture.seq_len * (per_token + scores) * layers
+    sharded = processes() > 1 and (
+        launcher_asks_for_sharding()
+        or (in_shards < weights and weights + window / _ACTIVATION_SHARE > free_memory(device))
+    )
+    weights = in_shards if sharded else weights
     recomputing = longest * (per_token + scores + 2 * layers * student.hidden * size)
     least = weights + max(recomputing, _pass_bytes(model, mixture.context, device))
     smaller = "--train attention" if train == "all" else "a lower --seq-len"
     remedy = f"Use more or larger GPUs, or {smaller}."
+    if launched() and whole > free_memory(device):
+        remedy = "Use no launcher, so that one copy of the model is spread over the GPUs."
     require_memory(least, device, "Uptraining", remedy, spread=not launched())
     spread = least > free_memory(device)  # one GPU is faster, where one is enough
-    room = int((free_memory(device, spread) - weights) * 0.8)
+    room = int((free_memory(device, spread) - weights) * _ACTIVATION_SHARE)
     activations = ActivationBudget(room, total * size, mixture.seq_len, scores * layers)
     kept = min(activations.longest_kept(per_token * layers), longest)
     memory = max(least, weights + kept * (per_token + scores) * layers)
     # The output, two best states, and a checkpoint with its successor.
     disk = output_bytes(model, student) + trained * (2 * model.checkpoint.itemsize + 24)
-    return disk + 4 * mixture.total, memory, total * size / least, activations
+    return disk + 4 * mixture.total, memory, total * size / least, activations, sharded
 
 
 def require_space(plan: Plan) -> None:

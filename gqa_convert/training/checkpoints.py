@@ -1,21 +1,25 @@
-"""A run's checkpoints, each replaced atomically, and which of its states is the best."""
+"""A run's checkpoints, each replaced atomically, and which of its states is the best.
+
+Files hold whole tensors, however the run is sharded, and every process takes part in saving.
+"""
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
+from accelerate import PartialState
 from torch import Tensor
 
 from gqa_convert.checkpoint.header import read_header
-from gqa_convert.checkpoint.tensors import Checkpoint, held
-from gqa_convert.checkpoint.writer import write_file
+from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, held
 from gqa_convert.results import Quality
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
+from gqa_convert.training.sharding import gathered, placed_like, write_gathering
 
 LOG = "training_log.jsonl"
 LOSS_SCALE = 16.0  # of each token's loss in fp16, where small gradients would underflow
@@ -103,17 +107,26 @@ def best_file(folder: Path, step: int) -> Path:
     return folder / f"best-{step}.safetensors"
 
 
-def _save(path: Path, tensors: Mapping[str, Tensor], dtypes: Mapping[str, str]) -> None:
-    write_file(path, {name: held(one, dtypes.get(name)) for name, one in tensors.items()})
-
-
 def save_best(folder: Path, step: int, models: StudentTeacher) -> None:
-    """The trained weights as they would be written."""
-    tensors = models.student.under_saved_names(
-        {name: one.detach() for name, one in models.trained.items()}
-    )
-    stored = models.student.checkpoint.tensors
-    _save(best_file(folder, step), tensors, {name: stored[name].dtype for name in tensors})
+    """The trained weights as they would be written. A block's are gathered and renamed together."""
+    student, tensors = models.student, {}
+
+    def trained(piece: int) -> dict[str, Tensor]:
+        return {name: one for name, one in student.weights(piece) if name in models.trained}
+
+    @lru_cache(1)
+    def as_saved(piece: int) -> dict[str, Tensor]:
+        return student.under_saved_names({n: gathered(x) for n, x in trained(piece).items()})
+
+    def load(piece: int, name: str) -> Tensor:
+        return as_saved(piece)[name]
+
+    for piece in (OUTER, *range(len(student.blocks))):
+        shapes = {n: torch.empty(x.shape, device="meta") for n, x in trained(piece).items()}
+        for name, one in student.under_saved_names(shapes).items():
+            dtype = student.checkpoint.tensors[name].dtype
+            tensors[name] = ComputedTensor(dtype, tuple(one.shape), partial(load, piece, name))
+    write_gathering(best_file(folder, step), tensors)
 
 
 def load_best(folder: Path, step: int, models: StudentTeacher) -> None:
@@ -127,7 +140,12 @@ def load_best(folder: Path, step: int, models: StudentTeacher) -> None:
         with best.loaded(piece):
             for name, weight in best.weights(piece):
                 if name in models.trained:
-                    models.trained[name].data.copy_(weight)
+                    _assign(models.trained[name], weight)
+
+
+@torch.no_grad()
+def _assign(weight: Tensor, whole: Tensor) -> None:
+    weight.copy_(placed_like(weight, whole))
 
 
 def save_state(
@@ -140,9 +158,10 @@ def save_state(
             tensors |= {f"{key}/{name}": one for key, one in optimizer.state[weight].items()}
     state.log_bytes = (folder / LOG).stat().st_size
     tensors[_PROGRESS] = torch.tensor(list(json.dumps(asdict(state)).encode()), dtype=torch.uint8)
-    _save(folder / _STATE, tensors, {})
-    for path in folder.glob("best-*.safetensors"):
-        if path != best_file(folder, state.best_step):
+    entries = {n: replace(held(x), make=partial(gathered, x)) for n, x in tensors.items()}
+    write_gathering(folder / _STATE, entries)
+    if PartialState().is_main_process:
+        for path in set(folder.glob("best-*.safetensors")) - {best_file(folder, state.best_step)}:
             path.unlink()
 
 
@@ -161,6 +180,6 @@ def load_weights(folder: Path, models: StudentTeacher, optimizer: torch.optim.Op
         kind, _, name = key.partition("/")
         weight = models.trained[name]
         if kind == "weight":
-            weight.data.copy_(entry.load())
+            _assign(weight, entry.load())
         else:
-            optimizer.state[weight][kind] = entry.load().to(weight.device)
+            optimizer.state[weight][kind] = placed_like(weight, entry.load())

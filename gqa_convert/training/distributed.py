@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 
 from gqa_convert.errors import GateError, RefusedError
 from gqa_convert.progress import Listener, listening
@@ -26,7 +26,9 @@ def run_on_rank_zero(command: Callable[[], R], device: str) -> R:
     outcome: Any
     if state.is_main_process:
         try:
-            outcome = command()
+            # An FSDP launcher sets this, and transformers then ignores a `device_map`.
+            with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+                outcome = command()
         except (RefusedError, GateError) as error:
             outcome = error
         broadcast_object_list([outcome])

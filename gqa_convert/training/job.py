@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.data.mixture import MixtureDataset
@@ -16,8 +16,7 @@ from gqa_convert.library_internals import reset_accelerate
 from gqa_convert.training.models import ActivationBudget
 
 TEXT = "text.safetensors"
-# The teacher shares the student's weights, and the first process saves them, so none may be split.
-_SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class TrainingConfig:
     device: torch.device
     weight_share: float  # of the job's memory, for spreading it over GPUs
     activations: ActivationBudget
+    sharded: bool  # each process holds only a part of the trained weights
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,16 @@ def processes() -> int:
     return torch.distributed.get_world_size() if launched() else 1
 
 
+def launcher_asks_for_sharding() -> bool:
+    return bool(parse_flag_from_env("ACCELERATE_USE_FSDP"))
+
+
 def check_launcher(tracker: str | None) -> None:
-    for variable, name in _SHARDING.items():
+    for variable, name in _UNSUPPORTED.items():
         if parse_flag_from_env(f"ACCELERATE_USE_{variable}"):
             raise RefusedError(
-                f"accelerate is configured for {name}, and uptraining needs whole weights.",
-                "Launch with --multi_gpu, or with no launcher to spread one model over the GPUs.",
+                f"accelerate is configured for {name}, which uptraining cannot use.",
+                "Launch with --multi_gpu, which shards what does not fit, or with --use_fsdp.",
             )
     if tracker and tracker not in (known := list(map(str, get_available_trackers()))):
         raise RefusedError(
@@ -69,10 +73,12 @@ def check_launcher(tracker: str | None) -> None:
 def make_accelerator(job: TrainJob) -> Accelerator:
     # accelerate keeps one device and precision, and an earlier run may have set another.
     reset_accelerate(keep_process_group=launched())
-    return Accelerator(
-        cpu=job.config.device.type == "cpu",
-        mixed_precision="no",
-        device_placement=False,
-        log_with=job.config.tracker,
-        project_dir=job.logs if job.config.tracker else None,
-    )
+    # Its own FSDP would also split the weights that the teacher shares.
+    with patch_environment(ACCELERATE_USE_FSDP="false"):
+        return Accelerator(
+            cpu=job.config.device.type == "cpu",
+            mixed_precision="no",
+            device_placement=False,
+            log_with=job.config.tracker,
+            project_dir=job.logs if job.config.tracker else None,
+        )

@@ -21,14 +21,10 @@ class TrainingLoss(nn.Module):
         self, models: StudentTeacher, recompute_above: int, clipped: Sequence[nn.Module] = ()
     ) -> None:
         super().__init__()
-        self.module = models.student.module
         self._student = models.student
         self._teacher = models.teacher
         self._clipped = tuple(clipped)
         self._recompute_above = recompute_above
-        self._outer = list(
-            {one: None for _, one in models.student.weights(OUTER) if one.requires_grad}
-        )
 
     def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
         """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
@@ -45,12 +41,14 @@ class TrainingLoss(nn.Module):
         with clipping_tokens(self._clipped):
             hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
         total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
+        # Looked up for each batch, since FSDP puts gathered weights in the place of its shards.
+        weights = list({one: None for _, one in self._student.weights(OUTER) if one.requires_grad})
         inner: list[Tensor] = []
         outer: dict[Tensor, Tensor] = {}
         for part, target in zip(hidden.detach().split(rows), wanted.split(rows), strict=True):
-            loss, (first, *rest) = self._chunk(part.requires_grad_(), target)
+            loss, (first, *rest) = self._chunk(part.requires_grad_(), target, weights)
             inner.append(first)
-            for weight, gradient in zip(self._outer, rest, strict=True):
+            for weight, gradient in zip(weights, rest, strict=True):
                 if gradient is not None:
                     outer[weight] = outer[weight].add_(gradient) if weight in outer else gradient
             total += loss
@@ -59,13 +57,15 @@ class TrainingLoss(nn.Module):
         terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
         return torch.stack(terms).sum() * scale, total
 
-    def _chunk(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _chunk(
+        self, hidden: Tensor, target: Tensor, weights: Sequence[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         logits = self._student.logits(hidden)
         # Taken now, or autograd would go through a zeroed copy once the logits are overwritten.
         edge = torch.autograd.graph.get_gradient_edge(logits)
         loss, grad_logits = self._loss(logits, target)
         return loss, torch.autograd.grad(
-            [edge], [hidden, *self._outer], [grad_logits.to(logits.dtype)], allow_unused=True
+            [edge], [hidden, *weights], [grad_logits.to(logits.dtype)], allow_unused=True
         )
 
     @torch.no_grad()

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import get_world_size
+from torch.distributed.device_mesh import init_device_mesh
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.runtime.activations import MOST_BATCH_TOKENS
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.placement import dispatch, place
+from gqa_convert.training.sharding import FunctionModule, shard_block, shard_rest
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class StudentTeacher:
     student: LazyModel
     teacher: LazyModel | None
     trained: dict[str, nn.Parameter]
+    root: nn.Module  # calls the function that it is given. A sharded student runs only in there
 
 
 def load_models(
@@ -25,12 +29,15 @@ def load_models(
     train: str,
     device: torch.device,
     weight_share: float = 1.0,
+    sharded: bool = False,
 ) -> StudentTeacher:
     """`weight_share` is the part of the job's memory that the student's own weights take."""
     ours = LazyModel(student.checkpoint, device)
     theirs = LazyModel(teacher.checkpoint, device, ours.dtype) if teacher else None
     placement = place(ours, weight_share)
     attention = f".{student.spec.family.attention}."
+    mesh = init_device_mesh(device.type, (get_world_size(),)) if sharded else None
+    units = []
     for piece, target in placement.items():
         ours.load(piece, target)
         for name, weight in ours.weights(piece):
@@ -38,14 +45,19 @@ def load_models(
                 # The master copy. Autocast rounds it for each matmul.
                 weight.data = weight.data.float()
                 weight.requires_grad_(True)
+        if mesh and piece != OUTER:  # at once, since all the masters would not fit
+            units.append(shard_block(ours.blocks[piece], mesh, ours.dtype))
         if theirs and piece < len(theirs.blocks):
             theirs.load(piece, target)
             _share(dict(ours.weights(piece)), theirs.weights(piece))
     dispatch(ours, placement)
     if theirs:
         dispatch(theirs, placement)
+    root = FunctionModule(lambda function: function(), [*units, ours.module])
+    if mesh:
+        shard_rest(root, mesh)
     trained = {name: one for name, one in ours.module.named_parameters() if one.requires_grad}
-    return StudentTeacher(ours, theirs, trained)
+    return StudentTeacher(ours, theirs, trained, root)
 
 
 def _share(ours: dict[str, nn.Parameter], theirs: Iterator[tuple[str, nn.Parameter]]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.solver.refine import rate_factor
+from gqa_convert.training.sharding import gathered
 
 # Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
 # output sums one such move for each input, so the share is this number over the width.
@@ -22,7 +23,9 @@ def make_adam(
     """`rate` is one peak rate for all weights. Without it, each gets `share` of its own."""
     groups: dict[tuple[float, torch.device], list[nn.Parameter]] = defaultdict(list)
     for weight in weights.values():
-        groups[rate or share * _rounded(_rate(weight, spec.hidden)), weight.device].append(weight)
+        groups[
+            rate or share * _rounded(_rate(gathered(weight), spec.hidden)), weight.device
+        ].append(weight)
     return torch.optim.Adam(
         [{"params": params, "peak": peak} for (peak, _), params in groups.items()],
         betas=(0.9, 0.98),
@@ -39,7 +42,7 @@ def set_rates(adam: torch.optim.Adam, step: int, steps: int) -> None:
 
 def clip_gradients(weights: list[nn.Parameter], divisor: float) -> Tensor:
     """Divide the gradients by `divisor` and clip them to norm 1. Returns their norm before."""
-    norm = nn.utils.get_total_norm([one.grad for one in weights if one.grad is not None])
+    norm = gathered(nn.utils.get_total_norm([one.grad for one in weights if one.grad is not None]))
     nn.utils.clip_grads_with_norm_(weights, 1.0, norm.clamp_min(divisor))
     return norm
 

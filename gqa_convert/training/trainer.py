@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,23 +17,26 @@ from gqa_convert import progress
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.summary import quality_of
 from gqa_convert.results import Quality
-from gqa_convert.runtime.activations import Batch, like_batches, stacked
 from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.cpu_products import onednn_products
 from gqa_convert.runtime.hardware import has_fast_bf16
 from gqa_convert.training import checkpoints
-from gqa_convert.training.job import TrainJob, launched, make_accelerator
-from gqa_convert.training.loss import TrainingLoss
-from gqa_convert.training.models import kept_per_token, load_models
-from gqa_convert.training.optimizer import clip_gradients, make_adam, set_rates
+from gqa_convert.training.job import TrainJob, launched, make_accelerator, processes
+from gqa_convert.training.models import load_models
 from gqa_convert.training.precision import autocast, use_bf16_matmuls
-from gqa_convert.training.token_clipping import clipped_modules
+from gqa_convert.training.update import Updater
 
 _TOKENS_PER_CHECK = 40_000
 _MOST_CHECKS = 20
 _SAVE_SECONDS = 600
-_LEAST_LOSS_SCALE = 2**-10
-_STEPS_PER_DOUBLING = 100  # of the loss scale, after an overflow has lowered it
+_LOGGED = (
+    "kl",
+    "perplexity",
+    "long_perplexity",
+    "copy_accuracy",
+    "needle_accuracy",
+    "stop_probability",
+)
 
 
 class Trainer:
@@ -43,13 +46,17 @@ class Trainer:
         if launched() and device.type == "cuda":
             device = PartialState().device
         self.models = models = load_models(
-            student, teacher, config.train, device, config.weight_share
+            student, teacher, config.train, device, config.weight_share, config.sharded
         )
         probe = job.suite.items[0].batch.tokens
-        if device.type == "cpu" and models.student.dtype == torch.float32 and has_fast_bf16(device):
+        in_fp32 = device.type == "cpu" and models.student.dtype == torch.float32
+        if config.sharded:
+            progress.note(f"The trained weights are sharded over {processes()} processes.")
+        elif in_fp32 and has_fast_bf16(device):
             use_bf16_matmuls(models, probe)
-        self.accelerator = accelerator = make_accelerator(job)
-        self.adam = make_adam(models.trained, student.spec, config.learning_rate, config.rate_share)
+        self.accelerator = make_accelerator(job)
+        self.updater = Updater(job, models, self.accelerator, probe)
+        self.adam = self.updater.adam
         saved = checkpoints.read_state(job.folder)
         self.fresh = saved is None
         self.state = saved or checkpoints.TrainState(config.windows_per_step)
@@ -59,18 +66,11 @@ class Trainer:
         self.yardstick = job.suite.digest + ("" if teacher else " loss")
         if saved:
             self._resume()
-        with autocast(models.student):
-            kept = kept_per_token(models.student, probe)
-        # A CPU gains nothing from more than one window at a time.
-        self.batch_tokens = 0 if device.type == "cpu" else config.activations.batch_tokens(kept)
-        longest = max(config.activations.longest_kept(kept), self.batch_tokens)
-        clipped = clipped_modules(models.student.blocks, student.spec.family) if teacher else []
-        self.loss = accelerator.prepare(TrainingLoss(models, longest, clipped))
 
     def _resume(self) -> None:
         """Load the saved weights. Saved figures from another suite are measured again first."""
         state, folder, digest = self.state, self.job.folder, self.yardstick
-        stale = state.suite != digest and self.accelerator.is_main_process
+        stale = state.suite != digest
         best = state.best_step
         with _fast_products(self.models.student.device):
             if stale:
@@ -107,7 +107,8 @@ class Trainer:
         with progress.task("Uptraining", total, state.tokens) as advance:
             while state.step < self.steps and state.stopped is None:
                 start = time.monotonic()
-                loss, tokens, stopping = self.step(stop.is_set())
+                requests = [stop.is_set(), start - saved > _SAVE_SECONDS]
+                loss, tokens, (stopping, overdue) = self.updater.step(state, self.steps, requests)
                 speed = tokens / (time.monotonic() - start)
                 self.log({"loss": loss, "tokens_per_second": speed})
                 advance(tokens, f"loss {loss:.3f}, {speed:,.0f} tokens/s")
@@ -118,9 +119,8 @@ class Trainer:
                     self.validate()
                 # Several processes must agree, which they do at their next step.
                 stopping |= stop.is_set() and accelerator.num_processes == 1
-                if due or stopping or state.stopped or time.monotonic() - saved > _SAVE_SECONDS:
-                    if accelerator.is_main_process:
-                        checkpoints.save_state(self.job.folder, state, self.models, self.adam)
+                if due or overdue or stopping or state.stopped:
+                    checkpoints.save_state(self.job.folder, state, self.models, self.adam)
                     saved = time.monotonic()
                 if stopping:
                     accelerator.wait_for_everyone()
@@ -128,77 +128,28 @@ class Trainer:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-    def step(self, stop: bool) -> tuple[float, int, bool]:
-        """Returns the loss, the tokens, and whether any process was asked to stop."""
-        state, dataset = self.state, self.job.dataset
-        first = state.step * state.windows_per_step
-        last = min(first + state.windows_per_step, len(dataset))
-        batches = [dataset[index] for index in range(first, last)]
-        half = self.models.student.dtype == torch.float16
-        while True:
-            loss, stop = self._gradients(batches, state.loss_scale if half else 1.0, stop)
-            if math.isfinite(loss) or not half or state.loss_scale <= _LEAST_LOSS_SCALE:
-                break
-            # fp16 overflows now and then, and no window may be skipped for it.
-            state.loss_scale /= 4
-        if math.isfinite(loss):
-            set_rates(self.adam, state.step, self.steps)
-            self.adam.step()
-        self.adam.zero_grad()
-        tokens = sum(batch.tokens.numel() for batch in batches)
-        state.step, state.tokens = state.step + 1, state.tokens + tokens
-        if state.step % _STEPS_PER_DOUBLING == 0:
-            state.loss_scale = min(2 * state.loss_scale, checkpoints.LOSS_SCALE)
-        return loss, tokens, stop
-
-    def _gradients(self, batches: list[Batch], scale: float, stop: bool) -> tuple[float, bool]:
-        """Leaves the clipped gradient of the mean loss, which is NaN if that is not finite."""
-        accelerator, weights = self.accelerator, list(self.models.trained.values())
-        own = batches[accelerator.process_index :: accelerator.num_processes]
-        groups = like_batches(own, lambda _: self.batch_tokens)
-        # Gradients are averaged over processes. One with no window still has to join that.
-        passes = [stacked([own[one] for one in group]) for group in groups] or batches[:1]
-        self.adam.zero_grad()
-        total = torch.zeros((), device=accelerator.device)
-        for batch in passes:
-            with nullcontext() if batch is passes[-1] else accelerator.no_sync(self.loss):
-                with autocast(self.models.student):
-                    surrogate, loss = self.loss(batch, scale * bool(own))
-                surrogate.backward()
-            total += loss.to(total.device) * bool(own)
-        scored = max(sum(batch.scored for batch in batches), 1) / accelerator.num_processes
-        norm = clip_gradients(weights, scale * scored).to(total.device)
-        # The device is read only here, so that it never waits for Python during a step.
-        figures = torch.stack([total / scored + 0 * norm, total.new_full((), stop)])
-        loss, stopping = accelerator.reduce(figures, "mean").tolist()
-        return loss, stopping > 0
-
     def validate(self) -> None:
         """Measure on held-out text, keep the best state, and stop a run that has diverged."""
-        state = self.state
-        if self.accelerator.is_main_process:
-            quality = self.measure()
-            metrics = checkpoints.metrics(quality)
-            if not state.step:
-                state.start_from(metrics, self.yardstick)
-            elif checkpoints.has_diverged(metrics, state.first):
-                state.stopped = "it diverged"
-            else:
-                self._keep_if_best(quality)
-            names = (
-                "kl",
-                "perplexity",
-                "long_perplexity",
-                "copy_accuracy",
-                "needle_accuracy",
-                "stop_probability",
-            )
-            figures = {name: getattr(quality, name) for name in names}
-            self.log({f"held_out_{name}": one for name, one in figures.items() if one is not None})
-        state.stopped = broadcast_object_list([state.stopped])[0]
+        state, quality = self.state, self.measure()
+        metrics = checkpoints.metrics(quality)
+        if not state.step:
+            state.start_from(metrics, self.yardstick)
+        elif checkpoints.has_diverged(metrics, state.first):
+            state.stopped = "it diverged"
+        else:
+            self._keep_if_best(quality)
+        figures = {name: getattr(quality, name) for name in _LOGGED}
+        self.log({f"held_out_{name}": one for name, one in figures.items() if one is not None})
 
     @torch.no_grad()
     def measure(self) -> Quality:
+        """Every process gets the first one's figures, and so decides as it does."""
+        takes_part = self.accelerator.is_main_process or self.job.config.sharded
+        found = self.models.root(self._quality) if takes_part else None
+        quality: Quality = broadcast_object_list([found])[0]
+        return quality
+
+    def _quality(self) -> Quality:
         suite, student, teacher = self.job.suite, self.models.student, self.models.teacher
         rows = []
         with autocast(student), attention_by_products(student.device, student.dtype):
