@@ -5,8 +5,9 @@ from random import Random
 import pytest
 import torch
 from emulated_gpu import emulated_gpus
+from test_conversations import talk, write_rows
 from test_training import pair_of
-from tiny import same_weights, save_tiny, some_tokens
+from tiny import prose, same_weights, save_tiny, some_tokens
 
 import gqa_convert
 from gqa_convert.architectures.model import model_at
@@ -15,6 +16,7 @@ from gqa_convert.runtime.activations import Batch, stacked
 from gqa_convert.training import trainer
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.token_clipping import clipped_modules, clipping_tokens
+from gqa_convert.training.update import Updater
 
 
 def test_a_plan_counts_its_windows_without_listing_them():
@@ -77,6 +79,35 @@ def test_a_step_that_overflows_fp16_is_taken_again(text, tmp_path, out, monkeypa
     with emulated_gpus(bf16=False):
         result = gqa_convert.uptrain(pooled, out, tokens=192, seq_len=64, context=64, data=text)
     assert (scales, steps, result.training.stopped_early) == ([16, 4, 1, 1, 1], [1, 1, 1], None)
+
+
+@pytest.mark.parametrize(
+    ("row", "bf16", "options"),
+    [("llama", True, {}), ("mistral", False, {}), ("llama", True, {"loss": "lm", "train": "all"})],
+)
+def test_a_step_waits_for_the_gpu_once(row, bf16, options, tmp_path, out, monkeypatch):
+    """Over several passes and chunks of logits, with jumps in the positions or a mask."""
+    monkeypatch.setattr("gqa_convert.evaluation.scores._CHUNK_LOGITS", 1)
+    source = save_tiny(tmp_path / "source", row, torch.bfloat16, chat=True)
+    gqa_convert.convert(source, pooled := tmp_path / "pooled", kv_heads=2, method="mean")
+    rows = [{"messages": talk(prose(9, seed), prose(9, -seed))} for seed in range(60)]
+    options = options | {
+        "data": write_rows(tmp_path, rows),
+        "seq_len": 32,
+        "context": 128,
+        "max_kl": 99,
+    }
+    real, steps = Updater.step, []
+
+    def counted(*args):
+        before, result = counts.snapshot(), real(*args)
+        steps.append(counts - before)
+        return result
+
+    monkeypatch.setattr(Updater, "step", counted)
+    with emulated_gpus(bf16=bf16) as counts:
+        gqa_convert.uptrain(pooled, out, tokens=1024, batch_tokens=512, **options)
+    assert {one.syncs + one.blocking_uploads for one in steps} == {1}
 
 
 def test_lm_keeps_what_it_learned_although_that_leaves_the_teacher(llama, text, out):

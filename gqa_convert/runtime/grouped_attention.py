@@ -14,14 +14,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from gqa_convert.architectures.stock import quiet
 from gqa_convert.library_internals import attention_implementation
 from gqa_convert.runtime.hardware import has_flash_attention
+from gqa_convert.runtime.unpadded import sdpa_mask
 
 _NAME = "sdpa_grouped"
 
 
-def use_fused_kernels(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cuda" and not has_flash_attention(device, dtype):
+def use_fused_kernels(model: Any, device: torch.device) -> None:
+    if device.type == "cuda":
         AttentionInterface.register(_NAME, attention)
-        AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+        AttentionMaskInterface.register(_NAME, sdpa_mask)
         if attention_implementation(model.config) == "sdpa":
             with quiet():
                 model.set_attn_implementation(_NAME)

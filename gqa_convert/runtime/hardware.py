@@ -111,6 +111,13 @@ def require_memory(needed: int, device: torch.device, job: str, remedy: str, spr
         )
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`, without waiting for the work that a GPU still has queued."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def synchronize(device: torch.device) -> None:
     for index in gpus(device):
         torch.cuda.synchronize(index)

@@ -20,8 +20,9 @@ from gqa_convert.errors import RefusedError
 from gqa_convert.library_internals import WeightLoader
 from gqa_convert.runtime.cuda_settings import without_tf32
 from gqa_convert.runtime.grouped_attention import use_fused_kernels
-from gqa_convert.runtime.hardware import compute_dtype
+from gqa_convert.runtime.hardware import compute_dtype, upload
 from gqa_convert.runtime.sliding_window import use_blockwise_windows
+from gqa_convert.runtime.unpadded import no_padding
 
 OUTER = -1  # the piece that is not a block: embeddings, final norm and head
 
@@ -52,7 +53,7 @@ class LazyModel:
         self.dtype = dtype or compute_dtype(checkpoint.dtype, device)
         with init_empty_weights(include_buffers=False):
             self.module = build(checkpoint.config, self.dtype)
-        use_fused_kernels(self.module, device, self.dtype)
+        use_fused_kernels(self.module, device)
         use_blockwise_windows(self.module)
         if device.type == "cuda":
             _keep_angles_exact(self.module)
@@ -146,13 +147,12 @@ class LazyModel:
 
     def inputs(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         inputs: dict[str, Any] = {
-            "input_ids": tokens.to(self.device, torch.long),
+            "input_ids": upload(tokens.long(), self.device),
+            "attention_mask": no_padding(len(tokens), tokens.shape[1], self.device),
             "use_cache": False,
         }
         if positions is not None:
-            # Without a mask, a jump in the positions would be read as a new packed sequence.
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            inputs["position_ids"] = positions.to(self.device)
+            inputs["position_ids"] = upload(positions, self.device)
         return inputs
 
     def enter(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, list[ModuleCall]]:
@@ -181,7 +181,9 @@ class LazyModel:
                 head = self.module.get_output_embeddings()
                 stack.enter_context(replaced(head, partial(_in_fp32, head)))
             blank = rows.new_zeros(len(rows), 1, width)
-            logits: Tensor = self.module(inputs_embeds=blank, use_cache=False).logits.squeeze(1)
+            mask = no_padding(len(rows), 1, self.device)
+            output = self.module(inputs_embeds=blank, attention_mask=mask, use_cache=False)
+        logits: Tensor = output.logits.squeeze(1)
         return logits
 
     @cached_property

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from gqa_convert.architectures.stock import quiet
 from gqa_convert.runtime import grouped_attention
+from gqa_convert.runtime.unpadded import padding_of, sdpa_mask
 
 _NAME = "sdpa_sliding_window"
 QUERY_BLOCK = 512
@@ -39,7 +40,7 @@ def _mask(**request: Any) -> Any:
     size, length, padding = (
         request.get("local_size"),
         request["kv_length"],
-        request["attention_mask"],
+        padding_of(request["attention_mask"]),
     )
     if (
         size
@@ -49,7 +50,7 @@ def _mask(**request: Any) -> Any:
         and (padding is None or padding.all())
     ):
         return _Window(size) if size < length else None
-    return AttentionMaskInterface()["sdpa"](**request)
+    return sdpa_mask(**request)
 
 
 def _attention(

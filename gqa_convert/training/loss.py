@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gqa_convert.evaluation.scores import chunk_rows
 from gqa_convert.runtime.activations import Batch
 from gqa_convert.runtime.cpu_attention import attention_by_products
+from gqa_convert.runtime.hardware import upload
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
 from gqa_convert.training.token_clipping import clipping_tokens
@@ -72,7 +73,7 @@ class TrainingLoss(nn.Module):
     def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss and its gradient, which autograd would take twice the passes to find."""
         if self._teacher is None:
-            ours, wanted = _log_probabilities(logits), target.to(logits.device)[:, None]
+            ours, wanted = _log_probabilities(logits), upload(target, logits.device)[:, None]
             loss = -ours.gather(1, wanted).sum()
             return loss, ours.exp_().scatter_add_(1, wanted, -torch.ones_like(ours[:, :1]))
         teacher_output = self._teacher.logits(target)
@@ -108,4 +109,4 @@ def _scored(values: Tensor, batch: Batch) -> Tensor:
     if batch.mask is None:
         return rows
     # Indices that are found on the CPU do not make a GPU wait.
-    return rows[batch.mask[:, 1:].flatten().nonzero()[:, 0].to(rows.device)]
+    return rows[upload(batch.mask[:, 1:].flatten().nonzero()[:, 0], rows.device)]
