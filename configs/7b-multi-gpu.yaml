@@ -1,4 +1,4 @@
-# The same on eight GPUs, each holding the whole model:
+# The same on eight GPUs. The trained weights are sharded if they would not fit on each:
 #   accelerate launch --config_file configs/accelerate.yaml -m gqa_convert run configs/7b-multi-gpu.yaml
 model: allenai/OLMo-7B-hf
 out: ../out/olmo-7b-gqa8

@@ -39,7 +39,7 @@ class Case:
     long: bool = True  # whether long windows and LAMBADA are measured
 
 
-WIDE = {"kv_heads": 8, "head_dim": 128}
+QUICK = {"kv_heads": 8, "head_dim": 128, "effort": "quick"}
 CASES = {
     "smol-source": Case(SMOL),
     "smol-8x128": Case(
@@ -49,14 +49,11 @@ CASES = {
         "15 units",
         checked=True,
     ),
-    "smol-quick": Case(
-        SMOL,
-        WIDE | {"effort": "quick", "data": str(valid)},
-        "wiki 22.6",
-        "3 units, 2,560 MiB",
-        long=False,
+    "smol-quick": Case(SMOL, QUICK, "wiki 22.6", "3 units, with cached samples", long=False),
+    "smol-data": Case(
+        SMOL, QUICK | {"data": str(valid)}, cost="2,560 MiB", checked=True, long=False
     ),
-    "smol-16x64": Case(SMOL, {"kv_heads": 16}),
+    "smol-16x64": Case(SMOL, {"kv_heads": 16}, "wiki 22.6", "10 units", checked=True, long=False),
     "smol-4x256": Case(
         SMOL,
         {"kv_heads": 4, "head_dim": 256},

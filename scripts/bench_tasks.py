@@ -5,46 +5,22 @@ Usage: bench_tasks.py MODEL LAMBADA_JSONL PIQA_FOLDER SCRATCH [LIMIT]
 It also leaves lambada.jsonl and piqa.jsonl in SCRATCH, in the forms that `--task FILE` reads.
 """
 
-import json
 import os
 import sys
 from pathlib import Path
 
 from harness import report, timed
+from task_files import piqa_goals, rows, write, write_tasks
 
 model, lambada, piqa, scratch = sys.argv[1], *(Path(one).resolve() for one in sys.argv[2:5])
 limit = sys.argv[5] if sys.argv[5:] else 200
 
-
-def rows(path):
-    return list(map(json.loads, path.read_text("utf-8").splitlines()))
-
-
-def write(name, records):
-    (path := scratch / name).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(one) + "\n" for one in records), "utf-8")
-
-
-passages = rows(lambada)
-pairs = zip(rows(piqa / "valid.jsonl"), rows(piqa / "valid-labels.lst"), strict=True)
-goals = [one | {"label": label} for one, label in pairs]
-split = (one["text"].rpartition(" ") for one in passages)
-write("lambada.jsonl", ({"prompt": start, "answer": f" {word}"} for start, _, word in split))
-write(
-    "piqa.jsonl",
-    (
-        {
-            "prompt": f"Question: {one['goal']}\nAnswer:",
-            "choices": [one["sol1"], one["sol2"]],
-            "label": one["label"],
-        }
-        for one in goals
-    ),
-)
+passages, goals = rows(lambada), piqa_goals(piqa)
+write_tasks(lambada, piqa, scratch)
 # The datasets library prefers a folder to the Hub repo of the same name.
-write("EleutherAI/lambada_openai/test.jsonl", passages)
+write(scratch / "EleutherAI/lambada_openai/test.jsonl", passages)
 for name in ("train", "validation"):
-    write(f"baber/piqa/{name}.jsonl", goals)
+    write(scratch / f"baber/piqa/{name}.jsonl", goals)
 (scratch / "text.txt").write_text("\n".join(one["text"] for one in passages[-50:]), "utf-8")
 model = Path(model).resolve() if Path(model).exists() else model
 os.chdir(scratch)

@@ -1,96 +1,108 @@
-"""Quality and cost of `uptrain` on pythia-160m at 6 KV heads, beside two baselines.
+"""Quality and cost of `uptrain`, beside its baselines.
 
-Usage: bench_uptrain.py WIKI_FOLDER SCRATCH_FOLDER [quality|paper|plain|plot ...]
-It starts from the scratch folder's pythia-6x64, which bench_fit.py makes.
+Usage: bench_uptrain.py WIKI_FOLDER SCRATCH_FOLDER PART [ARGUMENT ...], where PART is one of:
+
+  recipe RECIPE LAMBADA_JSONL PIQA_FOLDER   runs a recipe, and prints its curve and its figures
+  figures MODEL LAMBADA_JSONL PIQA_FOLDER   prints those figures for any model
+  release FITTED CHECKOUT                   compares the trainer with that of another checkout
+  plain FITTED                              compares it with a plain distillation loop
+  paper                                     runs the GQA paper's recipe
+
+FITTED is a conversion of pythia-160m, such as SCRATCH/pythia-3x128.work/model from bench_fit.py.
 """
 
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
-from harness import PYTHIA, baseline, cli, quality, report
+from harness import PYTHIA, baseline, cli, quality, report, timed
+from task_files import write_tasks
 
 PLAIN_STEPS = 48
 PLAIN_RATE = 4e-6  # the best of 4e-6, 1e-5 and 3e-5
+EXAMPLES = 500
 
-wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2])
-parts = sys.argv[3:] or ["quality", "paper", "plain", "plot"]
-FITTED = "pythia-6x64.work/model"
-test, valid, fitted = wiki / "wiki.test.raw", wiki / "wiki.valid.raw", scratch / FITTED
+wiki, scratch = Path(sys.argv[1]), Path(sys.argv[2]).resolve()
+test, valid = wiki / "wiki.test.raw", wiki / "wiki.valid.raw"
 FLAGS = ("--data", valid, "--overwrite", "--restart")
 
 
-def test_perplexity(name):
-    words = ("--data", test, "--windows", 8, "--seq-len", 512)
-    return cli("eval", scratch / name, *words).result["perplexity"]
+def curve(folder, figure):
+    lines = map(json.loads, (folder / "training_log.jsonl").read_text().splitlines())
+    name = f"held_out_{figure}"
+    return {one["tokens"]: round(one[name], 4) for one in lines if name in one}
 
 
-def convert(name, *words):
-    cli("convert", PYTHIA, scratch / name, "--kv-heads", 6, "--context", 512, *words, *FLAGS)
+def figures(model, lambada, piqa):
+    files = write_tasks(Path(lambada), Path(piqa), scratch)
+    tasks = [word for one in files for word in ("--task", one)]
+    least = ("--data", test, "--windows", 1, "--seq-len", 32)
+    result = cli("eval", model, *tasks, "--task-limit", EXAMPLES, *least).result
+    report(f"{model}, tasks", {one["name"]: one["accuracy"] for one in result["tasks"]})
+    context = 2048 if "pythia" in str(model) else 8192
+    report(model, quality(model, test, scratch, context=context))
 
 
-def paper(tokens, rate):
-    """Its last held-out perplexity, whichever state was closest to the source."""
-    recipe = ("--method", "mean", "--loss", "lm", "--train", "all", "--max-kl", 99)
-    convert("paper", *recipe, "--uptrain-tokens", tokens, "--learning-rate", rate)
-    return curve("paper")[-1][1]
+def recipe(path, *tasks):
+    out = scratch / Path(path).stem
+    run = cli("run", path, "--out", out)
+    report(path, f"{run}, {run.result['training']}")
+    for figure in ("kl", "needle_accuracy"):
+        report(f"held-out {figure} by tokens", curve(out, figure))
+    figures(out, *tasks)
 
 
-def manifest(name):
-    return json.loads((scratch / name / "gqa_convert.json").read_text())
+def release(fitted, checkout):
+    """Both start from the weights alone, as an older release cannot read every manifest."""
+    start, runs = scratch / "start", {}
+    ignored = shutil.ignore_patterns("gqa_convert.json")
+    shutil.copytree(fitted, start, ignore=ignored, dirs_exist_ok=True)
+    models = [start]
+    for tree, tokens in ((Path(__file__).parents[1], "65k"), (Path(checkout), "200k")):
+        models.append(scratch / f"after-{tokens}")
+        command = ("env", f"PYTHONPATH={tree.resolve()}", sys.executable, "-P", "-m", "gqa_convert")
+        words = ("uptrain", start, models[-1], "--tokens", tokens, "--teacher", PYTHIA)
+        runs[tokens] = timed(*command, *words, *FLAGS)
+        report(f"{tree}, {tokens} tokens", runs[tokens])
+    report("share of its time", f"{runs['65k'].seconds / runs['200k'].seconds:.2f}", "0.5")
+    for model in models:
+        words = ("--data", valid, "--windows", 16, "--seq-len", 512, "--context", 2048)
+        result = cli("eval", model, "--reference", PYTHIA, *words).result
+        report(model.name, {name: round(result[name], 4) for name in ("kl", "needle_accuracy")})
 
 
-def curve(name):
-    lines = map(json.loads, (scratch / name / "training_log.jsonl").read_text().splitlines())
-    return [(one["tokens"], one["held_out_perplexity"]) for one in lines if "held_out_kl" in one]
-
-
-if "quality" in parts:
-    run = cli("uptrain", fitted, scratch / "uptrained", "--tokens", "200k", *FLAGS)
-    report("200k tokens", f"{run}, {run.result['training']}")
-    report("its quality", quality(scratch / "uptrained", test, scratch), "wiki 41, copy 0.88")
-if "paper" in parts:
-    trials = {rate: paper("24k", rate) for rate in (1e-5, 3e-5, 1e-4)}
-    report("the paper's recipe, held-out perplexity after 24k tokens by rate", trials)
-    paper("200k", min(trials, key=trials.get))
-    report("the paper's recipe, 200k tokens", test_perplexity("paper"))
-    convert("tenth", "--calibration-tokens", "8k")
-    report("fit alone, 8k tokens", test_perplexity("tenth"), "the same with 20k")
-if "plain" in parts:
-    plain = baseline("distill", fitted, PYTHIA, valid, PLAIN_STEPS, PLAIN_RATE)
-    report(f"plain loop, {PLAIN_STEPS} windows", f"{plain}, held-out KL {plain.result['kl']:.4f}")
+def plain(fitted):
+    theirs = baseline("distill", fitted, PYTHIA, valid, PLAIN_STEPS, PLAIN_RATE)
+    report(f"plain loop, {PLAIN_STEPS} windows", f"{theirs}, held-out KL {theirs.result['kl']:.4f}")
     for steps in range(PLAIN_STEPS, 3 * PLAIN_STEPS, PLAIN_STEPS // 4):
         words = ("--tokens", steps * 512, "--context", 512)
         ours = cli("uptrain", fitted, scratch / "short", *words, *FLAGS)
-        report(
-            f"uptrain, {steps} windows", f"{ours}, held-out KL {ours.result['quality']['kl']:.4f}"
-        )
-        if ours.result["quality"]["kl"] <= plain.result["kl"]:
-            shares = ours.seconds / plain.seconds, ours.mebibytes / plain.mebibytes
+        kl = ours.result["quality"]["kl"]
+        report(f"uptrain, {steps} windows", f"{ours}, held-out KL {kl:.4f}")
+        if kl <= theirs.result["kl"]:
+            shares = ours.seconds / theirs.seconds, ours.mebibytes / theirs.mebibytes
             report("share of its time and memory", "{:.2f}, {:.2f}".format(*shares), "0.5, 0.5")
             break
-if "plot" in parts:
-    from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.5, 3.6), layout="constrained")
-    axes = figure.subplots()
-    calibrated, tenth = manifest(FITTED)["steps"][0]["tokens_learned"], manifest("tenth")
-    lines = {
-        "mean, then --loss lm --train all": curve("paper"),
-        "fit on samples, then uptrain": [
-            (calibrated + n, value) for n, value in curve("uptrained")
-        ],
-        "fit alone": [(tenth["steps"][0]["tokens_learned"], tenth["quality"]["perplexity"])],
-    }
-    for label, points in lines.items():
-        axes.plot([n / 1000 for n, _ in points], [value for _, value in points], "o-", label=label)
-    axes.axhline(tenth["quality"]["reference_perplexity"], color="grey", ls="--", label="source")
-    axes.set(
-        xlabel="Thousands of tokens, calibration counted",
-        ylabel="Held-out perplexity",
-        yscale="log",
-        title="pythia-160m at 6 KV heads",
-    )
-    axes.grid(alpha=0.3, which="both")
-    axes.legend()
-    figure.savefig(scratch / "uptraining.png", dpi=130)
+
+def paper():
+    out = scratch / "paper"
+
+    def held_out_perplexity(tokens, rate):
+        shape = ("--kv-heads", 6, "--context", 512, "--max-kl", 99)
+        words = ("--method", "mean", "--loss", "lm", "--train", "all", "--learning-rate", rate)
+        cli("convert", PYTHIA, out, *shape, *words, "--uptrain-tokens", tokens, *FLAGS)
+        return min(curve(out, "perplexity").values())
+
+    trials = {rate: held_out_perplexity("24k", rate) for rate in (1e-5, 3e-5, 1e-4)}
+    report("held-out perplexity after 24k tokens, by rate", trials)
+    held_out_perplexity("200k", min(trials, key=trials.get))
+    report("after 200k tokens", quality(out, test, scratch))
+
+
+scratch.mkdir(parents=True, exist_ok=True)
+os.environ["GQA_CONVERT_CACHE"] = str(scratch / "cache")
+PARTS = {one.__name__: one for one in (recipe, figures, release, plain, paper)}
+PARTS[sys.argv[3]](*sys.argv[4:])

@@ -149,10 +149,12 @@ def test_any_recipe_is_read_or_refused(key, value, tmp_path_factory):
         assert read_recipe(path, {}).model == "me/source"
 
 
-@pytest.mark.parametrize("name", ["cpu-demo", "ci-gate", "paper", "7b-one-gpu", "7b-multi-gpu"])
-def test_the_shipped_recipes_are_valid(name):
-    recipe = read_recipe(Path(__file__).parents[1] / "configs" / f"{name}.yaml", {})
-    assert (recipe.kv_heads or recipe.cache_ratio) > 0
+def test_the_shipped_recipes_are_valid():
+    folder = Path(__file__).parents[1] / "configs"
+    paths = set(folder.glob("*.yaml")) - {folder / "accelerate.yaml"}
+    assert len(paths) >= 5
+    for recipe in (read_recipe(path, {}) for path in paths):
+        assert (recipe.kv_heads or recipe.cache_ratio) > 0
 
 
 def test_a_rerun_skips_finished_work_and_gates_again(llama, text, out, tmp_path):

@@ -16,6 +16,7 @@ from accelerate.utils import broadcast_object_list
 from gqa_convert import progress
 from gqa_convert.evaluation.scores import score
 from gqa_convert.evaluation.summary import quality_of
+from gqa_convert.plan import validations
 from gqa_convert.results import Quality
 from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.cpu_products import onednn_products
@@ -26,8 +27,6 @@ from gqa_convert.training.models import load_models
 from gqa_convert.training.precision import autocast, use_bf16_matmuls
 from gqa_convert.training.update import Updater
 
-_TOKENS_PER_CHECK = 40_000
-_MOST_CHECKS = 20
 _SAVE_SECONDS = 600
 _LOGGED = (
     "kl",
@@ -101,8 +100,7 @@ class Trainer:
                 log.truncate(state.log_bytes)
         if self.fresh:
             self.validate()
-        checks = min(max(total // _TOKENS_PER_CHECK, 2), _MOST_CHECKS)
-        checks = min(checks, max(total // self.job.suite.tokens, 1))
+        checks = validations(total, self.job.suite.tokens)
         between, saved = math.ceil(self.steps / checks), time.monotonic()
         with progress.task("Uptraining", total, state.tokens) as advance:
             while state.step < self.steps and state.stopped is None:
