@@ -27,6 +27,7 @@ _LONG = 4
 _OPENING = 8
 _JUMPS = 3
 _FAR_SPAN = 16
+_ALPHABET = 12  # tokens, of which a window's codes are made
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class MixtureDataset:
     def openings(self, count: int, length: int, generator: torch.Generator) -> Batch:
         """Very short windows with all kinds of first tokens, with and without BOS."""
         tokens = self._pieces(count, length, generator)
-        tokens[::2, 0] = self.sampler.random((len(tokens[::2]),), generator, common=True)
+        tokens[::2, 0] = self._common(len(tokens[::2]), generator)
         tokens[1::4] = self.sampler.started(tokens[1::4])
         return Batch(tokens)
 
@@ -175,32 +176,31 @@ class MixtureDataset:
             span = random.randint(4, 24)
             first = random.randint(1, len(tokens) - 2 * span)
             second = random.randint(first + span, len(tokens) - span)
-            self._copy(tokens, first, second, span, random.random() < 0.5, generator)
+            if random.random() < 0.5:
+                tokens[first : first + span] = self._common(span, generator)
+            tokens[second : second + span] = tokens[first : first + span]
 
     def _echo_across(self, tokens: Tensor, random: Random, generator: torch.Generator) -> None:
         """Repeat many spans of the first half in the second, in another order."""
         # A model looks no further back than the last end of a document.
         special = self.sampler.special(tokens)
-        tokens[special] = self.sampler.random((int(special.sum()),), generator, common=True)
+        tokens[special] = self._common(int(special.sum()), generator)
         half = len(tokens) // 2
         slots = range(1, half - _FAR_SPAN + 1, _FAR_SPAN)
-        count = -(-3 * len(slots) // 4)
+        count, alphabet = -(-3 * len(slots) // 4), self._common(_ALPHABET, generator)
         for first, slot in zip(*(random.sample(slots, count) for _ in range(2)), strict=True):
             span, second = random.randint(6, _FAR_SPAN), half + slot
-            self._copy(tokens, first, second, span, random.random() < 0.6, generator)
+            if (kind := random.random()) < 0.6:
+                tokens[first : first + span] = self._common(span, generator)
+            if kind < 0.4:
+                # Like numbers and identifiers, these codes share their tokens. To go on with one,
+                # a model has to match several tokens, which takes heads that no other span needs.
+                letters = torch.randint(_ALPHABET, (span - 1,), generator=generator)
+                tokens[first + 1 : first + span] = alphabet[letters]
+            tokens[second : second + span] = tokens[first : first + span]
 
-    def _copy(
-        self,
-        tokens: Tensor,
-        first: int,
-        second: int,
-        span: int,
-        made_up: bool,
-        generator: torch.Generator,
-    ) -> None:
-        if made_up:
-            tokens[first : first + span] = self.sampler.random((span,), generator, common=True)
-        tokens[second : second + span] = tokens[first : first + span]
+    def _common(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.sampler.random((count,), generator, common=True)
 
     def _scattered(self, length: int, random: Random) -> Tensor:
         """Positions that strew the first half, in pieces, over the whole reach before the second.

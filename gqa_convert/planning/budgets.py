@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # Calibration tokens and passes of refinement on a CPU: for a small model, and for any other.
 _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
-    "quick": ((8_192, 0), (2_048, 0)),
-    "normal": ((49_152, 3), (8_192, 1)),
+    "quick": ((8_192, 0), (3_584, 0)),
+    "normal": ((49_152, 3), (8_192, 2)),
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
