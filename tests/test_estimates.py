@@ -95,6 +95,14 @@ def test_throughput_is_work_over_time(monkeypatch):
     assert (found.flops, found.bytes, found.calls) == (16 * 64 * 64, 16 * 64 * 64, 0.5)
 
 
+def test_a_stall_does_not_change_the_throughput(monkeypatch):
+    monkeypatch.setitem(throughput._SIDE, "cpu", 64)
+    clock = (2 * tick + 500 * min(tick, 12) for tick in range(100))
+    monkeypatch.setattr("time.perf_counter", clock.__next__)
+    found = throughput.measured_throughput.__wrapped__(CPU, torch.float32, 8)
+    assert (found.flops, found.bytes, found.calls) == (16 * 64 * 64, 16 * 64 * 64, 0.5)
+
+
 def test_a_time_is_not_rounded_by_more_than_a_quarter():
     found = [duration(one) for one in (1, 149, 14.9 * 60, 3 * 86_400)]
     assert found == ["1 second", "2 minutes", "15 minutes", "3 days"]

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from statistics import median
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
 _SIDE = {"cpu": 2048, "cuda": 4096}
-_SECONDS = 0.1  # for each kind of work
+_ROUNDS, _SECONDS = 5, 0.02  # each kind of work is timed for so long in every round
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int)
 
     def per_second(operation: Callable[[], object]) -> float:
         """The mean, not the best: a job shares the machine with whatever else is running."""
-        operation()
         synchronize(device)
         count, start = 0, time.perf_counter()
         while True:
@@ -54,19 +54,25 @@ def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int)
 
     side = _SIDE[device.type]
     weight, rows, one = filled(side, side), filled(side // 4, side), filled(1)
+    gate = filled(side, side)  # reused, as the cost of fresh memory can vary tenfold
     heads = filled(1, 2 if device.type == "cpu" else 16, side, head_dim)
     large = torch.ones(4 * side**2, dtype=torch.int64, device=device)  # more than a cache holds
-    with attention_by_products(device, dtype):
-        attended = per_second(
-            lambda: functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    def one_round() -> tuple[float, ...]:
+        with attention_by_products(device, dtype):
+            attended = per_second(
+                lambda: functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+            )
+        with onednn_products(device):
+            multiplied = per_second(lambda: functional.linear(rows, weight))
+        return (
+            2 * side * rows.numel() * multiplied,
+            2 * side * heads.numel() * attended,
+            2 * weight.numel() * per_second(lambda: torch.sigmoid(weight, out=gate).mul_(weight)),
+            large.nbytes * per_second(large.sum),
+            per_second(lambda: one + one),
         )
-    with onednn_products(device):
-        multiplied = per_second(lambda: functional.linear(rows, weight))
-    return Throughput(
-        itemsize=dtype.itemsize,
-        flops=2 * side * rows.numel() * multiplied,
-        attention_flops=2 * side * heads.numel() * attended,
-        values=2 * weight.numel() * per_second(lambda: functional.silu(weight) * weight),
-        bytes=large.nbytes * per_second(large.sum),
-        calls=per_second(lambda: one + one),
-    )
+
+    # The median leaves out the warm-up, and a stall that a long job would not notice.
+    rounds = [one_round() for _ in range(_ROUNDS)]
+    return Throughput(dtype.itemsize, *map(median, zip(*rounds, strict=True)))
