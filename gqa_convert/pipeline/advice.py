@@ -18,7 +18,7 @@ from gqa_convert.validation import flag
 # These follow the curves of quality against tokens in docs/figures.md. Up to this many tokens for
 # each hidden dimension, the fit gains more from a token than uptraining does.
 _FIT_TOKENS_PER_WIDTH = 24
-_GROWTH = 3  # KL falls with the logarithm of the tokens, so a small addition shows nothing
+_GROWTH = 3  # KL falls slowly with the tokens, so a small addition shows nothing
 _FEWEST_TOKENS = 100_000
 
 
