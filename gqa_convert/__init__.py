@@ -15,8 +15,8 @@ from gqa_convert.api import (
 )
 from gqa_convert.errors import GateError, GqaError, RefusedError
 from gqa_convert.progress import Listener, listening
+from gqa_convert.version import __version__ as __version__
 
-__version__ = "0.2.0"
 __all__ = [
     "GateError",
     "GqaError",

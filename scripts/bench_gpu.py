@@ -1,4 +1,4 @@
-"""The fit's time and uptraining's speed on a GPU: a random Llama-2-7B, converted to 8 KV heads.
+"""Speed on a GPU: of the fit and uptraining of a random Llama-2-7B, and of decoding by shape.
 
 It needs 100 GB of disk in SCRATCH, and no Hub. The exit status is 1 if a target is missed.
 """
@@ -26,6 +26,10 @@ TINY = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 16}
 TINY |= {"num_hidden_layers": 1, "vocab_size": 264, "max_position_embeddings": 128}
 FIT_SECONDS, TOKENS_PER_SECOND, MEMORY = 300, 7000, 48 * 10**9
 STEPS = 6
+SMOL = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
+SMOL |= {"num_hidden_layers": 24, "vocab_size": 49152, "max_position_embeddings": 8192}
+SMOL |= {"num_attention_heads": 32, "tie_word_embeddings": True}
+SHAPES = ((32, 64), (16, 64), (8, 128), (4, 256))
 
 
 def fit(source, out, tokens, options):
@@ -55,6 +59,19 @@ def uptrain(model, out, step, window, options):
     return speed >= TOKENS_PER_SECOND
 
 
+def decode(folder, config, shapes, batches):
+    """Speed does not depend on the weights, so random ones stand in for each conversion."""
+    for kv_heads, head_dim in shapes:
+        shape = {"num_key_value_heads": kv_heads, "head_dim": head_dim}
+        with tempfile.TemporaryDirectory(dir=folder) as model:
+            random_checkpoint(model, json.dumps(config | shape))
+            context = [config["max_position_embeddings"]]
+            for one in gqa_convert.bench(model, context=context, batch=batches).timings:
+                name = f"Decoding at {kv_heads} x {head_dim}, batch {one.batch}"
+                peak = f"{one.peak_memory_bytes / 1e9:.1f} GB"
+                report(name, f"{one.decode_tokens_per_second:,.0f} tokens/s, {peak}")
+
+
 def main(folder, tiny):
     os.environ["GQA_CONVERT_CACHE"] = str(folder / "cache")  # nothing is reused from an earlier run
     tokens, window = (1024, 64) if tiny else (2**17, 2048)
@@ -70,14 +87,19 @@ def main(folder, tiny):
         fit(source, fitted, tokens, options),
         uptrain(fitted, folder / "trained", tokens, window, options),
     ]
+    if tiny:
+        decode(folder, LLAMA_2 | TINY, [(4, 16)], [1])
+    else:
+        decode(folder, SMOL, SHAPES, [1, 16, 32])
     return tiny or all(met)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("scratch", nargs="?", default=".", help="a folder for temporary files")
-parser.add_argument("--tiny", action="store_true", help="try the script itself, on any device")
-arguments = parser.parse_args()
-if not (arguments.tiny or torch.cuda.is_available()):
-    parser.error("torch sees no GPU. Use --tiny to try the script without one.")
-with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
-    sys.exit(0 if main(Path(scratch), arguments.tiny) else 1)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", nargs="?", default=".", help="a folder for temporary files")
+    parser.add_argument("--tiny", action="store_true", help="try the script itself, on any device")
+    arguments = parser.parse_args()
+    if not (arguments.tiny or torch.cuda.is_available()):
+        parser.error("torch sees no GPU. Use --tiny to try the script without one.")
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+        sys.exit(0 if main(Path(scratch), arguments.tiny) else 1)

@@ -103,3 +103,10 @@ def test_products_by_onednn_keep_fp32s_precision_and_the_callers_setting():
         product = a @ a
     assert_close(product.double(), a.double() @ a.double(), rtol=0, atol=1e-3)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_a_cpu_with_amx_is_never_allowed_to_round_fp32(monkeypatch):
+    features = {"avx512_bf16": True, "amx_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    with onednn_products(torch.device("cpu")):
+        assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"

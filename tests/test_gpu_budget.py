@@ -76,6 +76,7 @@ def test_a_cpu_resumes_and_replays_with_the_counts_of_the_gpu(llama, text, out, 
         gqa_convert.listening(Interrupter("Fitting", 0.7)),
     ):
         gqa_convert.convert(llama, out, **options)
+    options["device"] = "cpu"
     anew = gqa_convert.convert(llama, out, dry_run=True, restart=True, **options)
     assert anew.plan["fit"] == {"tokens": 1024, "epochs": 1, "batch_windows": 1}
     counts, manifest = {"tokens": 2048, "epochs": 3, "batch_windows": 4}, out / "gqa_convert.json"

@@ -133,7 +133,8 @@ def test_a_layer_repairs_the_drift_that_the_one_before_it_left(text, tmp_path, m
 
     def faulty(*arguments):
         result = fit(*arguments)
-        bias = result.attention["o_bias"] + next(errors) * torch.linspace(-1, 1, 32)
+        bias = result.attention["o_bias"]
+        bias = bias + next(errors) * torch.linspace(-1, 1, 32, device=bias.device)
         return replace(result, attention=result.attention.updated({"o_bias": bias}))
 
     monkeypatch.setattr("gqa_convert.stages.layerwise_fit.fit", faulty)

@@ -10,6 +10,7 @@ from gqa_convert.checkpoint.companions import Licence, licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
+from gqa_convert.version import __version__
 
 if TYPE_CHECKING:
     from gqa_convert.checkpoint.source import Source
@@ -21,7 +22,7 @@ SWEEP_FRONTIER = "frontier.csv"
 SWEEP_PLOT = "sweep.png"
 SWEEP_MODELS = ("model", "wide_model")
 FORMAT_VERSION = 1
-_LIBRARIES = ("gqa-convert", "torch", "transformers", "safetensors", "accelerate")
+_LIBRARIES = ("torch", "transformers", "safetensors", "accelerate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,4 +221,5 @@ def strict_json(record: Manifest | Quality) -> dict[str, Any]:
 def _versions() -> dict[str, str]:
     from importlib.metadata import version
 
-    return {name: version(name) for name in _LIBRARIES}
+    # A checkout may run without being installed, or beside another version that is.
+    return {"gqa-convert": __version__} | {name: version(name) for name in _LIBRARIES}

@@ -159,7 +159,7 @@ class MixtureDataset:
     def rarities(self, count: int, length: int, generator: torch.Generator) -> Batch:
         """Text with half its tokens replaced, to show the first layers more of the vocabulary."""
         tokens = self._pieces(count, length, generator)
-        others = self.sampler.random(tokens.shape, generator, common=True)
+        others = self._common(tokens.numel(), generator).view_as(tokens)
         swapped = torch.rand(tokens.shape, generator=generator) < 0.5
         return Batch(self.sampler.started(torch.where(swapped, others, tokens)))
 

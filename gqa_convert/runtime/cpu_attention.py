@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gqa_convert.runtime.cpu_products import has_bf16_without_amx
+
 SHORTEST = 256  # on shorter windows, attention is too small a share to matter
 _LONG = 1024  # from here, one head at a time fills the cache
 _QUERY_BLOCK = 128
@@ -24,9 +26,7 @@ Padded = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
 
 def products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    features = torch.cpu.get_capabilities()
-    suited = features.get("avx512_bf16") and not features.get("amx_bf16")
-    return bool(suited) and device.type == "cpu" and dtype == torch.bfloat16
+    return has_bf16_without_amx() and device.type == "cpu" and dtype == torch.bfloat16
 
 
 @contextmanager

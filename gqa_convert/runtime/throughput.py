@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from statistics import median
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,6 +29,8 @@ class Throughput:
 
 @cache
 def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int) -> Throughput:
+    from statistics import median
+
     import torch
     from torch.nn import functional
 
@@ -58,21 +59,23 @@ def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int)
     heads = filled(1, 2 if device.type == "cpu" else 16, side, head_dim)
     large = torch.ones(4 * side**2, dtype=torch.int64, device=device)  # more than a cache holds
 
-    def one_round() -> tuple[float, ...]:
+    def one_round() -> dict[str, float]:
         with attention_by_products(device, dtype):
             attended = per_second(
                 lambda: functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
             )
         with onednn_products(device):
             multiplied = per_second(lambda: functional.linear(rows, weight))
-        return (
-            2 * side * rows.numel() * multiplied,
-            2 * side * heads.numel() * attended,
-            2 * weight.numel() * per_second(lambda: torch.sigmoid(weight, out=gate).mul_(weight)),
-            large.nbytes * per_second(large.sum),
-            per_second(lambda: one + one),
-        )
+        gated = per_second(lambda: torch.sigmoid(weight, out=gate).mul_(weight))
+        return {
+            "flops": 2 * side * rows.numel() * multiplied,
+            "attention_flops": 2 * side * heads.numel() * attended,
+            "values": 2 * weight.numel() * gated,
+            "bytes": large.nbytes * per_second(large.sum),
+            "calls": per_second(lambda: one + one),
+        }
 
     # The median leaves out the warm-up, and a stall that a long job would not notice.
     rounds = [one_round() for _ in range(_ROUNDS)]
-    return Throughput(dtype.itemsize, *map(median, zip(*rounds, strict=True)))
+    medians = {name: median(found[name] for found in rounds) for name in rounds[0]}
+    return Throughput(itemsize=dtype.itemsize, **medians)

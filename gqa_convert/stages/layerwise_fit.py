@@ -196,9 +196,11 @@ class _Calibration:
             objective.target(n).norm(dtype=torch.float32) for n in range(self.data.counts[layer])
         ]
         if not torch.stack(norms).isfinite().all():
+            in_fp16 = self.network.dtype == torch.float16
             raise GqaError(
-                f"The activations in block {layer} are not finite.",
-                "Check the source's weights with `gqa-convert verify`.",
+                f"The activations in block {layer} are not finite{' in fp16' * in_fp16}.",
+                "Check the source's weights with `gqa-convert verify`."
+                + " If they are sound, use --device cpu, which computes in fp32." * in_fp16,
             )
         source = read_attention(checkpoint, spec, layer)
         source = source.map(lambda part: part.to(self.network.device).contiguous().float())
