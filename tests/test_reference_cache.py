@@ -84,7 +84,7 @@ def test_whatever_changes_the_numbers_changes_the_key(measure, llama, tmp_path, 
     weights["model.layers.0.mlp.up_proj.weight"][0, 0] += 1
     save_file(weights, copy / "model.safetensors")
     assert measure(reference=copy)[1]
-    monkeypatch.setattr(reference_cache, "version", lambda _: "0")
+    monkeypatch.setattr(reference_cache, "versions", lambda *_: {"torch": "0"})
     assert measure()[1]
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other")
     assert measure()[1]

@@ -10,7 +10,7 @@ from gqa_convert.checkpoint.companions import Licence, licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
-from gqa_convert.version import __version__
+from gqa_convert.version import versions
 
 if TYPE_CHECKING:
     from gqa_convert.checkpoint.source import Source
@@ -55,7 +55,7 @@ class Step:
     text_records: list[str] = field(default_factory=list)  # see data/overlap.py
     teacher: Origin | None = None
     training: TrainingSummary | None = None
-    versions: dict[str, str] = field(default_factory=lambda: _versions())  # noqa: PLW0108
+    versions: dict[str, str] = field(default_factory=lambda: versions(*_LIBRARIES))
 
     @property
     def learned_records(self) -> list[str]:
@@ -216,10 +216,3 @@ def strict_json(record: Manifest | Quality) -> dict[str, Any]:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     return asdict(record, dict_factory=lambda items: {key: plain(one) for key, one in items})
-
-
-def _versions() -> dict[str, str]:
-    from importlib.metadata import version
-
-    # A checkout may run without being installed, or beside another version that is.
-    return {"gqa-convert": __version__} | {name: version(name) for name in _LIBRARIES}

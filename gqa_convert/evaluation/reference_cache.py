@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from importlib.metadata import version
 
 import torch
 from torch import Tensor
@@ -19,8 +18,7 @@ from gqa_convert.evaluation.tasks import Task, TaskOutcomes
 from gqa_convert.runtime.activations import ActivationCache
 from gqa_convert.runtime.cpu_attention import products_are_faster
 from gqa_convert.runtime.hardware import compute_dtype
-
-_LIBRARIES = ("gqa-convert", "torch", "transformers")
+from gqa_convert.version import versions
 
 
 class ReferenceCache:
@@ -47,8 +45,8 @@ class ReferenceCache:
             )
         )
         dtype = compute_dtype(self._reference.checkpoint.dtype, device)
-        versions = [*map(version, _LIBRARIES)]
-        return digest(source.contents, source.config, edits, str(dtype), kernels, versions)
+        software = versions("torch", "transformers")
+        return digest(source.contents, source.config, edits, str(dtype), kernels, software)
 
     def _states_key(self, suite: EvalSuite, dtype: torch.dtype) -> str:
         return self._quick_key(suite) + digest(self._computation, str(dtype), suite.digest)
