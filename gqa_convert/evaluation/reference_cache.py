@@ -85,11 +85,9 @@ class ReferenceCache:
 
     def _outcomes_key(self, task: Task) -> str:
         # The tokenizer's files and the generation config, which a user may also edit in place.
-        companions, versions = (
-            self._reference.source.companions_hash,
-            [*map(version, ("lm_eval", "tokenizers"))],
-        )
-        return digest(self._computation, companions, task.contents, versions)
+        companions = self._reference.source.companions_hash
+        software = versions("lm_eval", "tokenizers")
+        return digest(self._computation, companions, task.contents, software)
 
     def load_outcomes(self, task: Task) -> list[TaskOutcomes] | None:
         with suppress(OSError, GqaError):
