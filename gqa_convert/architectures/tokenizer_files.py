@@ -102,7 +102,8 @@ def keep_token_ids(source: Source, folder: Path, config: Config) -> None:
 
     def agrees(view: Any) -> bool:
         try:
-            return bool(view(_load(folder, parsed)) == view(original))
+            with quiet():
+                return bool(view(_load(folder, parsed)) == view(original))
         except Exception:  # whatever stops it from loading
             return False
 

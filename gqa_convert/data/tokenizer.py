@@ -92,7 +92,7 @@ class Tokenizer:
         return [bisect_right(ends, one) for one in places]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(ids))
+        return str(self.backend.decode(ids, clean_up_tokenization_spaces=False))
 
     @cached_property
     def chats(self) -> bool:
