@@ -37,7 +37,7 @@ VARIANTS = {
     "everything": [],
     "closed form and grouping only": [steps(epochs=0, refit=False)],
     "no grouping": [steps(grouping=False)],
-    "no bands of slow frequencies": [steps(bands=False)],
+    "no sharing between frequencies": [steps(sharing=False)],
     "no compensation for shrinkage": [steps(compensation=False)],
     "no refinement": [steps(epochs=0)],
     "no output refit": [steps(refit=False)],

@@ -106,6 +106,9 @@ class OracleObjective:
     def inputs(self, batch):
         return self.x[batch]
 
+    def positions(self, batch):
+        return torch.arange(12)[None]
+
     def target(self, batch):
         return oracle.attend(self.source, self.x[batch])
 
@@ -224,30 +227,19 @@ def test_a_wider_head_loses_less(spec, biased, seed):
 def test_every_frequency_gets_a_close_pair_and_every_pair_one_frequency(pairs, extra):
     old, new = (SPEC(rotary_dims=2 * count) for count in (pairs, pairs + extra))
     layout, step = layout_for(old, new, 8192), 10_000 ** (1 / pairs)
-    for one in (layout, layout.pooled()):
-        assert sorted(p for band in one.bands for p in band.target) == list(range(pairs + extra))
-        assert [f for band in one.bands for f in band.source] == list(range(pairs))
-    closest = oracle.frequencies(new)[[band.target[0] for band in layout.bands]]
+    assert sorted(itertools.chain(*layout.pairs)) == list(range(pairs + extra))
+    closest = oracle.frequencies(new)[[one[0] for one in layout.pairs]]
     assert (closest / oracle.frequencies(old)).log().abs().exp().max() < step**0.61
 
 
 def test_twice_the_width_gives_each_frequency_its_own_pair_and_the_next():
     layout = layout_for(SPEC(rotary_dims=64), SPEC(rotary_dims=128))
-    assert [band.target for band in layout.bands] == [(2 * i, 2 * i + 1) for i in range(32)]
-
-
-def test_only_frequencies_that_stay_in_phase_share_a_band():
-    spec = SPEC(rotary_dims=64)
-    for positions in (512, 8192):
-        angles = oracle.frequencies(spec) * positions
-        bands = [list(band.source) for band in layout_for(spec, spec, positions).pooled().bands]
-        assert len(bands[0]) == 1 < len(bands[-1])
-        assert all(angles[band].max() - angles[band].min() <= 1.5 for band in bands)
+    assert list(layout.pairs) == [(2 * i, 2 * i + 1) for i in range(32)]
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_band_keeps_what_slow_frequencies_have_in_common(interleaved):
-    """Each head has one complex number in all its slow pairs, so a band has room for all heads."""
+def test_sharing_keeps_what_slow_frequencies_have_in_common(interleaved):
+    """Each head has one complex number in all its slow pairs, so those have room for all heads."""
     torch.manual_seed(0)
     spec = AttentionSpec(4, 4, 16, 16, interleaved)
     parts = {name: torch.randn(4, 16, D) / D**0.5 for name in "qvo"} | {"k": torch.zeros(4, 16, D)}
@@ -256,8 +248,8 @@ def test_a_band_keeps_what_slow_frequencies_have_in_common(interleaved):
         parts["k"][:, dims][:, 4:] = torch.randn(4, 1, D) / D**0.5
     objective, target = OracleObjective(Attention(parts, spec)), replace(spec, kv_heads=1)
     apart, pooled = (
-        fitted_to(target, objective, epochs=0, refit=False, compensation=False, bands=bands)
-        for bands in (False, True)
+        fitted_to(target, objective, epochs=0, refit=False, compensation=False, sharing=sharing)
+        for sharing in (False, True)
     )
     assert pooled.errors["closed form"] < 0.05 * apart.errors["closed form"]
 

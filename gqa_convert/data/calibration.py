@@ -25,9 +25,6 @@ class CalibrationSet:
     counts: list[int]  # how many of the batches reach each layer, and none after the last
     natural: frozenset[int]  # the batches that give the statistics: text, unless it is scarce
     probed: list[int]  # those on which the importance of heads is measured
-    # Too few windows to leave any out of the statistics, or to solve frequencies in bands. Either
-    # would cost much of the model's recall.
-    scarce: bool
 
     @property
     def digest(self) -> str:
@@ -63,9 +60,9 @@ def calibration_set(mixture: MixtureDataset, layers: int) -> CalibrationSet:
     batches = main + openings + rarities
     natural = {*mixture.indices("TL"), *range(len(batches) - len(rarities), len(batches))}
     probed = _probed(mixture, held_out)
-    if scarce := len(main) < _FEWEST_WINDOWS:
+    if len(main) < _FEWEST_WINDOWS:  # leaving any out would cost much of the recall
         natural = set(range(len(batches)))
-    return CalibrationSet(batches, held_out, [*counts, 0], frozenset(natural), probed, scarce)
+    return CalibrationSet(batches, held_out, [*counts, 0], frozenset(natural), probed)
 
 
 def _probed(mixture: MixtureDataset, held_out: list[int]) -> list[int]:

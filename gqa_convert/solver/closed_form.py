@@ -5,7 +5,7 @@ query. Values likewise, into the output projection. Each is a weighted principal
 many dimensions as the target's heads have.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,8 +14,13 @@ from gqa_convert.solver.attention import Attention, AttentionSpec
 from gqa_convert.solver.grouping import Cost
 from gqa_convert.solver.key_layout import KeyLayout
 from gqa_convert.solver.objective import Moments, Sensitivity
-from gqa_convert.solver.rotary_keys import BandProblem, pair_dims, write_complex
+from gqa_convert.solver.rotary_keys import FrequencyProblem, pair_dims, write_complex
+from gqa_convert.solver.shared_keys import SharedKeys
 from gqa_convert.solver.subspace import TINY, SubspaceProblem
+
+# Shared keys lose about as little as keys that nothing turns, and this much of what they would
+# lose with each frequency apart.
+_UNSHARED_COST = 0.05
 
 
 def _projected(attention: Attention, part: str, moments: Moments) -> tuple[Tensor, Tensor]:
@@ -32,15 +37,24 @@ def _own(moment: Tensor) -> Tensor:
 
 class ClosedForm:
     def __init__(
-        self, source: Attention, target: AttentionSpec, attended: Moments, sensitivity: Sensitivity
+        self,
+        source: Attention,
+        target: AttentionSpec,
+        attended: Moments,
+        sensitivity: Sensitivity,
+        layout: KeyLayout,
+        shared_keys: SharedKeys | None = None,
     ) -> None:
         self._source, self._target = source, target
+        self._layout, self._shared_keys = layout, shared_keys
         self._attended, self._device = attended, attended.mean.device
         # Each frequency is a tiny problem of its own, for which a GPU would only wait on launches.
         self._sensitivity = Sensitivity(*(one.cpu() for one in vars(sensitivity).values()))
         self._key_mean, self._keys = (one.cpu() for one in _projected(source, "k", attended))
         self._value_mean, values = _projected(source, "v", attended)
         self._values = self._value_problem(values, sensitivity)
+        statistics = source.spec, self._key_mean, self._keys, self._sensitivity
+        self._frequencies = [FrequencyProblem(*one, *statistics) for one in enumerate(layout.pairs)]
         self._plain = None
         if source.spec.rotary_dims < source.spec.head_dim:
             # Softmax ignores a shift of all keys, so unrotated dimensions are centred.
@@ -64,22 +78,23 @@ class ClosedForm:
         share = (gram * written).sum((2, 3), keepdim=True).clamp_min(0) / (possible + TINY)
         return SubspaceProblem.of((gram * share).sum(1), values, self._target.head_dim)
 
-    def _bands(self, layout: KeyLayout) -> list[BandProblem]:
-        statistics = self._key_mean, self._keys, self._sensitivity
-        return [BandProblem(band, self._source.spec, *statistics) for band in layout.bands]
-
-    def cost(self, layout: KeyLayout) -> Cost:
+    def cost(self) -> Cost:
         """Of merging each row of (N, n) heads. Keys and values are in the same unit."""
-        problems = [self._values, self._plain, *(one.problem for one in self._bands(layout))]
+        apart = [self._plain, *(one.problem for one in self._frequencies)]
+        share = _UNSHARED_COST if self._shared_keys else 1
+        terms = [(1.0, self._values), *((share, one) for one in apart if one)]
+        if self._shared_keys:
+            whole = SubspaceProblem.of(self._sensitivity.keys, self._keys, self._target.head_dim)
+            terms.append((1, whole))
         size = self._source.kv_heads // self._target.kv_heads
 
         def total(groups: Tensor) -> Tensor:
-            return torch.stack([one.cost(groups, size) for one in problems if one]).sum(0)
+            return torch.stack([weight * one.cost(groups, size) for weight, one in terms]).sum(0)
 
         return total
 
-    def merged(self, groups: Tensor, layouts: Sequence[KeyLayout]) -> Iterator[Attention]:
-        """One attention for each layout of its keys. They share their values."""
+    def merged(self, groups: Tensor) -> Iterator[Attention]:
+        """One attention for each way to merge the keys. They have the same values."""
         source = self._source.reordered(groups.flatten().to(self._device))
         into, read = self._real_maps(self._values, "v", groups, slice(None))
         shared = _mapped(source, "v", "o", into, read)
@@ -90,18 +105,19 @@ class ClosedForm:
             shared["o_bias"] = source["o_bias"] + (by_kv_head * lost).sum((0, 1))
         if "k_gain" in source.parts:
             shared["k_gain"] = source["k_gain"].unflatten(0, groups.shape).mean(1)
-        for layout in layouts:
-            keys = _mapped(source, "k", "q", *self._key_maps(groups, layout))
+        gains = self._layout.query_gains(source.spec, self._target)
+        for into, read in self._key_maps(groups):
+            keys = _mapped(source, "k", "q", into.to(self._device), (read * gains).to(self._device))
             merged = source.updated(shared | keys, self._target)
             if "q_common_gain" in source.parts and self._target.head_dim != source.spec.head_dim:
-                merged = merged.updated(self._common_gains(merged, layout))
+                merged = merged.updated(self._common_gains(merged))
             yield merged
 
-    def _common_gains(self, merged: Attention, layout: KeyLayout) -> dict[str, Tensor]:
+    def _common_gains(self, merged: Attention) -> dict[str, Tensor]:
         """A norm erases the sizes that the maps gave queries and keys, so its gains take them."""
         source, origin = self._source, torch.zeros(self._target.head_dim, dtype=torch.long)
-        for band in layout.bands:
-            old, new = pair_dims(source.spec, band.source), pair_dims(self._target, band.target)
+        for pair, pairs in enumerate(self._layout.pairs):
+            old, new = pair_dims(source.spec, (pair,)), pair_dims(self._target, pairs)
             origin[new[0]], origin[new[1]] = old
         gains = {}
         for part in "qk":
@@ -117,8 +133,20 @@ class ClosedForm:
         squares = (rows @ moments.covariance * rows).sum(-1) + mean.square()
         return squares.mean(1).median().sqrt()
 
-    def _key_maps(self, groups: Tensor, layout: KeyLayout) -> tuple[Tensor, Tensor]:
-        """(G, n, w, d) and (G, n, d, w)"""
+    def _key_maps(self, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """(G, n, w, d) and (G, n, d, w). Only the first is exact for heads that fit exactly."""
+        into, read = self._maps_by_frequency(groups)
+        yield into, read
+        if keys := self._shared_keys:
+            found = [
+                keys.improved(one, self._key_mean[one], self._keys[one[:, None], one], start)
+                for one, start in zip(groups, read, strict=True)
+            ]
+            into, read = map(torch.stack, zip(*found, strict=True))
+            if into.isfinite().all() and read.isfinite().all():
+                yield into, read
+
+    def _maps_by_frequency(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         spec, target = self._source.spec, self._target
         into = self._key_mean.new_zeros(*groups.shape, target.head_dim, spec.head_dim)
         read = torch.zeros_like(into.mT)
@@ -129,14 +157,13 @@ class ClosedForm:
             else:  # a norm lets no general map through, so these keep the plain mean
                 b = torch.eye(*read[0, 0, old, new].shape)
                 a = b.T / groups.shape[1]
-            into[..., new, old], read[..., old, new] = a, b * layout.plain_gain
-        for problem in self._bands(layout):
+            into[..., new, old], read[..., old, new] = a, b
+        for problem in self._frequencies:
             a, b = problem.solve(groups)
-            before = pair_dims(spec, problem.band.source)
-            after = pair_dims(target, problem.band.target)
+            before, after = pair_dims(spec, (problem.pair,)), pair_dims(target, problem.pairs)
             write_complex(into, after, before, a)
-            write_complex(read, before, after, b * layout.rotary_gain)
-        return into.to(self._device), read.to(self._device)
+            write_complex(read, before, after, b)
+        return into, read
 
     def _real_maps(
         self, problem: SubspaceProblem, part: str, groups: Tensor, rows: slice

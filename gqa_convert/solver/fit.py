@@ -11,6 +11,7 @@ from gqa_convert.solver.attention import Attention, AttentionSpec
 from gqa_convert.solver.closed_form import ClosedForm
 from gqa_convert.solver.grouping import best_groups
 from gqa_convert.solver.key_layout import KeyLayout
+from gqa_convert.solver.key_use import measure_key_use
 from gqa_convert.solver.objective import (
     LayerObjective,
     estimate_sensitivity,
@@ -19,6 +20,7 @@ from gqa_convert.solver.objective import (
 )
 from gqa_convert.solver.refine import refine
 from gqa_convert.solver.refit import refit_output
+from gqa_convert.solver.shared_keys import Rotation, SharedKeys
 from gqa_convert.solver.shrinkage import compensated
 from gqa_convert.solver.storage_range import fits_fp16, within_fp16
 
@@ -29,7 +31,7 @@ class FitSteps:
 
     epochs: int = 1
     grouping: bool = True
-    bands: bool = True
+    sharing: bool = True
     compensation: bool = True
     refit: bool = True
 
@@ -55,18 +57,20 @@ def fit(
     groups = torch.arange(source.kv_heads).view(target.kv_heads, size)
     if target == source.spec:
         return FitResult(source, groups, {})
-    layouts = [layout or KeyLayout.unchanged(source.spec)]
-    # Bands are only approximate, so they compete with one problem for each frequency.
-    if steps.bands and source.spec.linear and (pooled := layouts[0].pooled()) != layouts[0]:
-        layouts.append(pooled)
+    layout = layout or KeyLayout.unchanged(source.spec)
+    shared_keys = None
+    if steps.sharing and source.spec.linear and layout.scores:
+        use = measure_key_use(objective, source, layout.scores[0], layout.positions)
+        old, new = map(Rotation.of, (source.spec, target), layout.scores)
+        shared_keys = SharedKeys(use, old, new, layout.positions)
     ordinary, attended = input_moments(objective)
     sensitivity = estimate_sensitivity(objective, source, generator)
-    closed = ClosedForm(source, target, attended, sensitivity)
+    closed = ClosedForm(source, target, attended, sensitivity, layout, shared_keys)
     if steps.grouping and size > 1 and not source.spec.ordered:
-        groups = best_groups(closed.cost(layouts[-1]), source.kv_heads, size)
+        groups = best_groups(closed.cost(), source.kv_heads, size)
     storable = within_fp16 if fits_fp16(source) else lambda attention: attention
-    starts = list(map(storable, closed.merged(groups, layouts)))
-    del closed, attended
+    starts = list(map(storable, closed.merged(groups)))
+    del closed, attended, shared_keys
     source = source.reordered(groups.flatten().to(source["k"].device))
     if not source.spec.linear and target.head_dim == source.spec.head_dim:
         starts.append(pool.mean(source, target))  # behind a norm the closed form is approximate

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from gqa_convert.solver.attention import AttentionSpec
 
 # A pair between two frequencies serves the faster one up to this share of the way. It is over a
 # half so that rounding does not decide the pairs in the middle, as half are at twice the width.
 _FASTER_SHARE = 0.6
-# Frequencies can stand in for each other if they drift apart by no more than this many radians
-# over all the model's positions.
-_BAND_ANGLE = 1.5
 
 
 @dataclass(frozen=True)
@@ -23,51 +23,34 @@ class ScoreSpec:
     softmax_scale: float
     rotary_factor: float = 1.0  # multiplies cos and sin, as in YaRN
 
-
-@dataclass(frozen=True)
-class Band:
-    """Rotary pairs of the source that are merged as one vector, and the pairs that hold it."""
-
-    source: tuple[int, ...]
-    target: tuple[int, ...]  # for one frequency the closest first, and otherwise the fastest
-    angles: tuple[float, ...] = (0.0,)  # how far each source pair turns over all positions
+    def scales(self, spec: AttentionSpec) -> Tensor:
+        """(d,): what multiplies each dimension's product."""
+        scales = torch.full((spec.head_dim,), self.softmax_scale)
+        scales[: spec.rotary_dims] *= self.rotary_factor**2
+        return scales
 
 
 @dataclass(frozen=True)
 class KeyLayout:
-    bands: tuple[Band, ...]
-    # On the queries, to make up for the target's own scales.
-    plain_gain: float = 1.0
-    rotary_gain: float = 1.0
+    pairs: tuple[tuple[int, ...], ...]  # of the target, for each source frequency, closest first
+    scores: tuple[ScoreSpec, ScoreSpec] | None = None  # the source's and the target's
+    positions: int = 0
 
     @classmethod
     def unchanged(cls, spec: AttentionSpec) -> KeyLayout:
-        """For heads that keep their width. It needs no frequencies, and then pools none."""
-        pairs = range(spec.rotary_dims // 2)
-        return cls(tuple(Band((pair,), (pair,), (math.nan,)) for pair in pairs))
+        """For heads that keep their width. It needs no frequencies, and then shares none."""
+        return cls(tuple((pair,) for pair in range(spec.rotary_dims // 2)))
 
     @classmethod
     def between(cls, source: ScoreSpec, target: ScoreSpec, positions: int) -> KeyLayout:
-        """One band for each of the source's frequencies."""
         assigned = _assign_pairs(source.frequencies, target.frequencies)
-        bands = (
-            Band((index,), tuple(pairs), (source.frequencies[index] * positions,))
-            for index, pairs in enumerate(assigned)
-        )
-        gain = source.softmax_scale / target.softmax_scale
-        return cls(tuple(bands), gain, gain * (source.rotary_factor / target.rotary_factor) ** 2)
+        return cls(tuple(map(tuple, assigned)), (source, target), positions)
 
-    def pooled(self) -> KeyLayout:
-        """With the slow frequencies joined in bands."""
-        bands: list[Band] = []
-        for band in reversed(self.bands):
-            if bands and abs(band.angles[0] - bands[-1].angles[-1]) <= _BAND_ANGLE:
-                slower = bands.pop()
-                target = tuple(sorted(band.target + slower.target))
-                bands.append(Band(band.source + slower.source, target, band.angles + slower.angles))
-            else:
-                bands.append(band)
-        return replace(self, bands=tuple(reversed(bands)))
+    def query_gains(self, source: AttentionSpec, target: AttentionSpec) -> Tensor:
+        """(d, w): they make up for the target's own scales."""
+        if self.scores is None:
+            return torch.ones(source.head_dim, target.head_dim)
+        return self.scores[0].scales(source)[:, None] / self.scores[1].scales(target)
 
 
 def _assign_pairs(source: tuple[float, ...], target: tuple[float, ...]) -> list[list[int]]:

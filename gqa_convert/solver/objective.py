@@ -33,6 +33,9 @@ class LayerObjective(Protocol):
     def inputs(self, batch: int) -> Tensor:
         """(B, T, D)"""
 
+    def positions(self, batch: int) -> Tensor:
+        """(1, T) or (B, T)"""
+
     def target(self, batch: int) -> Tensor:
         """(B, T, D)"""
 

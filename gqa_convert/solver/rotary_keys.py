@@ -1,15 +1,12 @@
-"""Merges the rotary part of keys. Each pair is a complex number, whose phase RoPE turns."""
+"""Merges keys one frequency at a time. Each pair is a complex number, whose phase RoPE turns."""
 
 import torch
 from torch import Tensor
 
 from gqa_convert.solver.attention import AttentionSpec
-from gqa_convert.solver.key_layout import Band
 from gqa_convert.solver.objective import Sensitivity
 from gqa_convert.solver.subspace import TINY, SubspaceProblem
 
-# The spread of the distances at which keys are read, as a share of the model's positions.
-_DISTANCE_SPREAD = 0.7
 # The pairs that a wider head adds turn at other frequencies, so a group is better without them.
 _OFF_FREQUENCY_LOSS = 0.05
 _EMPTY = 1e-6  # an eigenvalue this far below the first is rounding
@@ -21,20 +18,24 @@ def pair_dims(spec: AttentionSpec, pairs: tuple[int, ...]) -> tuple[Tensor, Tens
     return re, im
 
 
-class BandProblem:
+class FrequencyProblem:
     def __init__(
         self,
-        band: Band,
+        pair: int,
+        pairs: tuple[int, ...],
         spec: AttentionSpec,
         mean: Tensor,
         covariance: Tensor,
         sensitivity: Sensitivity,
     ) -> None:
-        """`mean` (K, d) and `covariance` (K, K, d, d) are those of the source's keys."""
-        self.band = band
+        """The source's `pair` goes into these `pairs` of the target.
+
+        `mean` (K, d) and `covariance` (K, K, d, d) are those of the source's keys.
+        """
+        self.pair, self.pairs = pair, pairs
         # A query for a key that is empty anyway would still change what a norm divides by.
         self._least = 0 if spec.linear else _EMPTY
-        re, im = pair_dims(spec, band.source)
+        re, im = pair_dims(spec, (pair,))
 
         def hermitian(real: Tensor) -> Tensor:
             def block(rows: Tensor, columns: Tensor) -> Tensor:
@@ -47,23 +48,11 @@ class BandProblem:
         turned = (shifts[re] + shifts[im]) / (weight.sum(0).diagonal().real + TINY)
         mean = torch.complex(mean[:, re], mean[:, im]) * turned.clamp(1e-3, 4).sqrt()
         moment = hermitian(covariance) + mean[:, None, :, None] * mean[None, :, None, :].conj()
-        self._angles = torch.tensor(band.angles)
-        if len(band.source) > 1:
-            # Two frequencies can share a number only as far as they stay in phase.
-            apart = (self._angles[:, None] - self._angles) * _DISTANCE_SPREAD
-            coherence = torch.exp(-apart.square() / 2)
-            weight, moment = weight * coherence, moment * coherence
-        self.problem = SubspaceProblem.of(weight / 2, moment, len(band.target), _OFF_FREQUENCY_LOSS)
+        self.problem = SubspaceProblem.of(weight / 2, moment, len(pairs), _OFF_FREQUENCY_LOSS)
 
     def solve(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """Complex maps (G, n, m, e) and (G, n, e, m), for the band's m pairs of the target."""
+        """Complex maps (G, n, m, 1) and (G, n, 1, m), for the m pairs of the target."""
         into, read = self.problem.solve(groups, self._least)
-        if len(self.band.source) > 1:
-            # Take the basis in which each number comes closest to having one frequency, and
-            # order it like the target's pairs.
-            turning = (into @ (self._angles[:, None] * read)).sum(1)
-            basis = torch.linalg.eigh(turning + turning.mH).eigenvectors.flip(-1)[:, None]
-            into, read = basis.mH @ into, read @ basis
         # Of all equivalent solutions, take the one that stays closest to the old keys in size
         # and phase. That suits 16-bit storage, and any norm that follows.
         closest = (into.mT * read).abs().flatten(1, 2).argmax(1, keepdim=True)

@@ -79,6 +79,9 @@ class _Amplified:
     def inputs(self, batch: int) -> Tensor:
         return self.inner.inputs(batch)
 
+    def positions(self, batch: int) -> Tensor:
+        return self.inner.positions(batch)
+
     def weights(self, batch: int) -> Tensor:
         return self.inner.weights(batch)
 

@@ -205,7 +205,7 @@ class _Calibration:
         source = read_attention(checkpoint, spec, layer)
         source = source.map(lambda part: part.to(self.network.device).contiguous().float())
         generator = torch.Generator().manual_seed(layer_seed(self.plan.mixture.seed, layer))
-        steps = FitSteps(epochs=self.plan.epochs, bands=not self.data.scarce)
+        steps = FitSteps(epochs=self.plan.epochs)
         result = fit(source, target.attention, objective, steps, generator, student.layout)
         named = {
             spec.prefix(layer) + name: one for name, one in pack(result.attention, spec).items()

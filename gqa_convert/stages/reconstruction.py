@@ -93,7 +93,7 @@ class BlockReconstruction:
         self._stored, self._onward = stored, onward
         self._block, self._student_block = block, replace(block, calls=student_calls)
         self._student_attention = student_attention
-        self._hidden = hidden
+        self._hidden, self._batches = hidden, calibration.batches
         self.held_out = calibration.held_out
         self.learn = sorted(set(range(len(block.calls))) - set(self.held_out))
         # The smallest budgets hold out their only window of text.
@@ -134,6 +134,10 @@ class BlockReconstruction:
 
     def inputs(self, batch: int) -> Tensor:
         return self._inputs[batch]
+
+    def positions(self, batch: int) -> Tensor:
+        tokens, positions = self._batches[batch].tokens, self._batches[batch].positions
+        return torch.arange(tokens.shape[1])[None] if positions is None else positions
 
     def target(self, batch: int) -> Tensor:
         return self._targets[batch]
