@@ -10,7 +10,7 @@ inputs:
     default: ""
   python-version:
     description: The Python to install.
-    default: "3.11"
+    default: "3.15"
 
 outputs:
   out:
@@ -48,8 +48,7 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/gqa-convert"
-        "$RUNNER_TEMP/gqa-convert/bin/pip" install --quiet \
-          --constraint "$GITHUB_ACTION_PATH/scripts/constraints.txt" "$GITHUB_ACTION_PATH"
+        "$RUNNER_TEMP/gqa-convert/bin/pip" install --quiet "$GITHUB_ACTION_PATH"
     - id: run
       name: Run the recipe
       shell: bash

@@ -7,7 +7,7 @@ import inspect as signatures
 import os
 from collections.abc import Callable
 from dataclasses import Field, dataclass, fields
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 from gqa_convert import results
 from gqa_convert.options import (
@@ -25,10 +25,16 @@ from gqa_convert.options import (
 )
 from gqa_convert.runtime import cuda_settings
 from gqa_convert.validation import Options
-
-P = ParamSpec("P")
-S = TypeVar("S", bound=Options)
-R = TypeVar("R", bound=results.Result)
+lazy from gqa_convert.architectures import engines
+lazy from gqa_convert.hub import upload
+lazy from gqa_convert.pipeline import benchmark, evaluation, inspection, replay, verification
+lazy from gqa_convert.pipeline import chat as chatting
+lazy from gqa_convert.pipeline import sweep as sweeping
+lazy from gqa_convert.pipeline.in_memory import as_files
+lazy from gqa_convert.pipeline.reporting import reporting
+lazy from gqa_convert.pipeline.runner import make_model
+lazy from gqa_convert.plan import PushPlan
+lazy from gqa_convert.training.distributed import run_on_rank_zero
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,11 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 
 
-def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+def _command[**P, S: Options, R: results.Result](
+    name: str, kind: Callable[P, S]
+) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     def wrap(work: Callable[[S], R]) -> Callable[P, R]:
         def run_here(given: dict[str, Any]) -> R:
-            from gqa_convert.pipeline.in_memory import as_files
-            from gqa_convert.pipeline.reporting import reporting
-
             with as_files(given, needs_tokenizer=name not in ("inspect", "bench")) as inputs:
                 options = cast("Callable[..., S]", kind)(**inputs.arguments)
                 inputs.save()
@@ -62,8 +67,6 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
             given = signatures.signature(kind).bind(*args, **kwargs).arguments
             trains = issubclass(cast("type", kind), ModelJob | Run)
             if trains and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-                from gqa_convert.training.distributed import run_on_rank_zero
-
                 return run_on_rank_zero(lambda: run_here(given), given.get("device", "auto"))
             return run_here(given)
 
@@ -79,87 +82,64 @@ def _command(name: str, kind: Callable[P, S]) -> Callable[[Callable[[S], R]], Ca
 @_command("inspect", Inspect)
 def inspect(options: Inspect) -> results.Inspection:
     """List every valid shape of KV heads, what it saves and whether it fits."""
-    from gqa_convert.pipeline import inspection
-
     return inspection.inspect(options)
 
 
 @_command("convert", Convert)
 def convert(options: Convert) -> results.Output:
     """Write a copy of MODEL with fewer KV heads and a smaller cache."""
-    from gqa_convert.pipeline.runner import make_model
-
     return make_model(options)
 
 
 @_command("verify", Verify)
 def verify(options: Verify) -> results.Verification:
     """Check that MODEL works in stock transformers."""
-    from gqa_convert.pipeline import verification
-
     return verification.verify(options)
 
 
 @_command("eval", Evaluate)
 def evaluate(options: Evaluate) -> results.Evaluation:
     """Measure quality beside a reference, and apply gates."""
-    from gqa_convert.pipeline import evaluation
-
     return evaluation.evaluate(options)
 
 
 @_command("chat", Chat)
 def chat(options: Chat) -> results.Conversation:
     """Talk to MODEL, beside a reference."""
-    from gqa_convert.pipeline import chat as chatting
-
     return chatting.chat(options)
 
 
 @_command("bench", Bench)
 def bench(options: Bench) -> results.Benchmark:
     """Measure decoding speed and cache memory."""
-    from gqa_convert.pipeline import benchmark
-
     return benchmark.bench(options)
 
 
 @_command("uptrain", Uptrain)
 def uptrain(options: Uptrain) -> results.Output:
     """Recover quality by training a converted model."""
-    from gqa_convert.pipeline.runner import make_model
-
     return make_model(options)
 
 
 @_command("sweep", Sweep)
 def sweep(options: Sweep) -> results.SweepResult:
     """Try several shapes and quantised caches, and recommend one."""
-    from gqa_convert.pipeline import sweep as sweeping
-
     return sweeping.sweep(options)
 
 
 @_command("push", Push)
 def push(options: Push) -> results.Publication:
     """Publish an output to the Hugging Face Hub."""
-    from gqa_convert.hub import upload
-    from gqa_convert.plan import PushPlan
-
     return upload.push(PushPlan(**vars(options)))
 
 
 @_command("run", Run)
 def run(options: Run) -> results.Output:
     """Convert, uptrain, gate and push from one file."""
-    from gqa_convert.pipeline import replay
-
     return replay.run(options)
 
 
 @_command("families", Options)
 def list_families(_: Options) -> results.Families:
     """List the supported model types."""
-    from gqa_convert.architectures import engines
-
     return engines.list_families()

@@ -1,7 +1,5 @@
 """The errors that a user can act on, each with its exit status."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

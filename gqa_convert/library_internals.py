@@ -7,6 +7,13 @@ The imports are late, because reading a `.bin` file must not wait for transforme
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+lazy import torch
+lazy from accelerate.state import AcceleratorState
+lazy from huggingface_hub.utils import _http
+lazy from transformers import core_model_loading
+lazy from transformers.conversion_mapping import get_model_conversion_mapping
+lazy from transformers.modeling_utils import LoadStateDictConfig
+
 
 def storage_offset(meta_tensor: Any) -> int | None:
     """Where in its file a tensor's storage lies, as `torch.load` notes on the meta device."""
@@ -15,12 +22,10 @@ def storage_offset(meta_tensor: Any) -> int | None:
 
 def packed_linear(weight: Any, bias: Any, rows: int) -> Callable[[Any], Any] | None:
     """A linear layer with its weight in oneDNN's own layout, where this torch and CPU have one."""
-    import torch
-
     try:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         product = torch.ops.mkldnn._linear_pointwise
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return None
     return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
@@ -31,15 +36,11 @@ def attention_implementation(config: Any) -> str:
 
 
 def reset_accelerate(keep_process_group: bool) -> None:
-    from accelerate.state import AcceleratorState
-
     AcceleratorState._reset_state(reset_partial_state=not keep_process_group)
 
 
 def hub_client_factory() -> Any:
     """What makes the Hub client's HTTP session. It has a public setter, but no getter."""
-    from huggingface_hub.utils import _http
-
     return _http._GLOBAL_CLIENT_FACTORY
 
 
@@ -47,9 +48,6 @@ class WeightLoader:
     """transformers' own loader, which renames saved tensors and stacks those of experts."""
 
     def __init__(self, module: Any) -> None:
-        from transformers import core_model_loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
         self._module = module
         self._loading: Any = core_model_loading
         self._conversions: list[Any] = get_model_conversion_mapping(module)
@@ -66,8 +64,6 @@ class WeightLoader:
         return {name: own for name, own in names.items() if own in state}
 
     def load(self, saved: Mapping[str, Any], device: Any, dtype: Any) -> None:
-        from transformers.modeling_utils import LoadStateDictConfig
-
         config = LoadStateDictConfig(
             device_map={"": device}, dtype=dtype, weight_mapping=self._conversions
         )

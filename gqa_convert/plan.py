@@ -3,8 +3,6 @@
 The stages see only these values. None of them picks a device or derives a budget.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

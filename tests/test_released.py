@@ -35,7 +35,7 @@ def is_kept(old, new):
     if isinstance(old, dict):
         return all(is_kept(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
-        return len(old) == len(new) and all(map(is_kept, old, new))
+        return len(old) == len(new) and all(map(is_kept, old, new, strict=False))
     return old == new
 
 

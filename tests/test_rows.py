@@ -3,10 +3,9 @@
 import bz2
 import csv
 import gzip
-import importlib
 import json
 import lzma
-import sys
+from compression import zstd
 
 import datasets
 import pandas
@@ -19,10 +18,6 @@ from gqa_convert.data.corpus import Corpus, first_document
 from gqa_convert.data.documents import documents
 from gqa_convert.data.files import find_data, starts_alike
 from gqa_convert.data.tokenizer import Tokenizer
-
-zstd = importlib.import_module(
-    "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-)
 
 ASKED, REPLY = 'Say "it\'s {ok} {now}".\n\nIn array(French', "C'est bon, dtype=object."
 USER, ASSISTANT = {"role": "user", "content": ASKED}, {"role": "assistant", "content": REPLY}

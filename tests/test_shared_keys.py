@@ -66,7 +66,7 @@ def score_errors(keys, maps, specs, scores, distances):
 def solved(keys, specs, scores, distances, positions):
     count, d, width = keys.shape[1], specs[0].head_dim, specs[1].head_dim
     use = KeyUse(torch.eye(d).expand(count, d, d), distances.expand(count, -1))
-    shared = SharedKeys(use, *map(Rotation.of, specs, scores), positions)
+    shared = SharedKeys(use, *map(Rotation.of, specs, scores, strict=False), positions)
     centred = keys - keys.mean(0)
     covariance = torch.einsum("tnd,tme->nmde", centred, centred) / len(keys)
     start = torch.eye(d, width).repeat(count, 1, 1) + 0.1 * torch.randn(count, d, width)

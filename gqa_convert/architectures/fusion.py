@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.tensors import Checkpoint, StoredTensor, joined, split_rows
 
-T = TypeVar("T")
-Split = Callable[[T, list[int]], Sequence[T]]
-Concat = Callable[[list[T]], T]
+type Split[T] = Callable[[T, list[int]], Sequence[T]]
+type Concat[T] = Callable[[list[T]], T]
 
 _SEPARATE = ("q_proj", "k_proj", "v_proj")
 
@@ -21,13 +19,13 @@ def _runs(spec: ModelSpec) -> tuple[int, list[int]]:
     return turns, [count // turns * spec.head_dim for count in heads]
 
 
-def unfuse(whole: T, spec: ModelSpec, split: Split[T], join: Concat[T]) -> list[T]:
+def unfuse[T](whole: T, spec: ModelSpec, split: Split[T], join: Concat[T]) -> list[T]:
     turns, rows = _runs(spec)
     pieces = list(split(whole, rows * turns))
     return [join(pieces[part::3]) for part in range(3)]
 
 
-def fuse(parts: Sequence[T], spec: ModelSpec, split: Split[T], join: Concat[T]) -> T:
+def fuse[T](parts: Sequence[T], spec: ModelSpec, split: Split[T], join: Concat[T]) -> T:
     turns, rows = _runs(spec)
     pieces = [split(part, [count] * turns) for part, count in zip(parts, rows, strict=True)]
     return join([piece for turn in zip(*pieces, strict=True) for piece in turn])

@@ -31,6 +31,8 @@ from gqa_convert.checkpoint.source import Source, open_source
 from gqa_convert.checkpoint.tensors import Checkpoint, StoredTensor
 from gqa_convert.checkpoint.writer import write_checkpoint
 from gqa_convert.errors import RefusedError
+lazy from gqa_convert.architectures.tokenizer_files import keep_token_ids
+lazy from gqa_convert.architectures.unlisted import examine
 
 # The first would run the source's own code, which expects the old heads. The second names a
 # weight file that the output does not have.
@@ -75,11 +77,11 @@ class Model:
         return None
 
     @cached_property
-    def widenable(self) -> "Model":
+    def widenable(self) -> Model:
         """This model as the class that it has once its heads are widened."""
         return open_model(self.source, wide=True)
 
-    def in_class_of(self, target: ModelSpec) -> "Model":
+    def in_class_of(self, target: ModelSpec) -> Model:
         same = target.family.model_type == self.spec.family.model_type
         return self if same else self.widenable
 
@@ -103,7 +105,7 @@ class Model:
         """Other training processes are sent the source, as computed tensors cannot be pickled."""
         return open_model, (self.source, bool(self.reexpression))
 
-    def fetched(self) -> "Model":
+    def fetched(self) -> Model:
         return open_model(self.source.fetched(), bool(self.reexpression))
 
     def whole(self, text: Checkpoint) -> Checkpoint:
@@ -118,8 +120,6 @@ class Model:
         whole, names = self.whole(text), self.source.store.names
         copy_companions(self.source.with_companions(), names, folder)
         if self.reexpression and has_tokenizer(names):
-            from gqa_convert.architectures.tokenizer_files import keep_token_ids
-
             keep_token_ids(self.source, folder, whole.config)
         write_checkpoint(whole, folder, max_shard_size)
         if text.config["model_type"] == GROUPED_BIGCODE:
@@ -153,8 +153,6 @@ def open_model(source: Source, wide: bool = False) -> Model:
         checkpoint = reexpression.apply(checkpoint)
     family = FAMILIES.get(checkpoint.config["model_type"])
     if family is None:
-        from gqa_convert.architectures.unlisted import examine
-
         family = examine(checkpoint.config)
     if any(head in str(source.config.get("architectures")) for head in _OTHER_HEADS):
         raise RefusedError(

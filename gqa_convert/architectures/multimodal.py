@@ -3,6 +3,7 @@
 from gqa_convert.architectures.family import RESTORE_CONFIG
 from gqa_convert.checkpoint.tensors import Checkpoint, Config
 from gqa_convert.errors import RefusedError
+lazy from gqa_convert.architectures.unlisted_wrappers import examine_wrapper
 
 # The wrappers that are read without transformers, and the type that each holds by default.
 NESTED = {"llava": "llama", "llava_next": "llama", "gemma3": "gemma3_text"}
@@ -20,16 +21,12 @@ def auto_class(config: Config) -> str:
         return "AutoModelForCausalLM"
     if config["model_type"] in NESTED:
         return "AutoModelForImageTextToText"
-    from gqa_convert.architectures.unlisted_wrappers import examine_wrapper
-
     return examine_wrapper(config).auto_class
 
 
 def _text_config(config: Config) -> Config:
     model_type = str(config.get("model_type"))
     if model_type not in NESTED:
-        from gqa_convert.architectures.unlisted_wrappers import examine_wrapper
-
         return examine_wrapper(config).text_config
     if not isinstance(config.get("text_config"), dict):
         raise RefusedError("config.json has no text_config object.", RESTORE_CONFIG)

@@ -78,10 +78,10 @@ class ModelSpec:
     def shape(self) -> str:
         return f"{self.kv_heads} KV head{'s' * (self.kv_heads > 1)} of {self.head_dim}"
 
-    def is_wider_than(self, source: "ModelSpec") -> bool:
+    def is_wider_than(self, source: ModelSpec) -> bool:
         return self.head_dim > source.head_dim
 
-    def with_shape(self, kv_heads: int, head_dim: int | None = None) -> "ModelSpec":
+    def with_shape(self, kv_heads: int, head_dim: int | None = None) -> ModelSpec:
         attention = replace(self.attention, kv_heads=kv_heads)
         if head_dim and head_dim != self.head_dim:
             rotary_dims = int(head_dim * self.family.rotary_share)

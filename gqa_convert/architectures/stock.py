@@ -13,6 +13,7 @@ from gqa_convert.architectures.families import GROUPED_BIGCODE
 from gqa_convert.architectures.family import RESTORE_CONFIG
 from gqa_convert.checkpoint.tensors import Config
 from gqa_convert.errors import RefusedError, first_line
+lazy from gqa_convert.architectures import modeling_gpt_bigcode_gqa as ours
 
 
 def _without_code(value: Any) -> Any:
@@ -28,8 +29,6 @@ def _without_code(value: Any) -> Any:
 
 def stock_config(config: Config) -> Any:
     if config["model_type"] == GROUPED_BIGCODE:
-        from gqa_convert.architectures import modeling_gpt_bigcode_gqa as ours
-
         AutoConfig.register(GROUPED_BIGCODE, ours.GroupedBigCodeConfig, exist_ok=True)
         AutoModelForCausalLM.register(
             ours.GroupedBigCodeConfig, ours.GroupedBigCodeForCausalLM, exist_ok=True

@@ -8,6 +8,7 @@ from gqa_convert.architectures.inventory import inventory
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.tensors import FLOATS, Checkpoint, Config, LazyTensor, Shape
 from gqa_convert.errors import RefusedError
+lazy from gqa_convert.architectures.unlisted import stock_inventory
 
 _QUANTISED = (".qweight", ".weight_scale", ".weight_scale_inv", ".SCB", ".absmax", ".scales")
 
@@ -76,8 +77,6 @@ def require_agreement(checkpoint: Checkpoint, spec: ModelSpec) -> None:
     if family.model_type in FAMILIES:
         entries = inventory(spec, {**family.defaults, **checkpoint.config}, tensors)
     else:
-        from gqa_convert.architectures.unlisted import stock_inventory
-
         entries = stock_inventory(checkpoint, spec)
     for name, shape in entries:
         if shape is None:

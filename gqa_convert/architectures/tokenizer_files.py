@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+lazy from sentencepiece import SentencePieceProcessor
 
 from gqa_convert.architectures.reexpress import OWN_CODE, model_type_of
 from gqa_convert.architectures.stock import quiet, stock_config
@@ -78,8 +79,6 @@ def _load(folder: Path, config: Any) -> Any:
 
 def _from_sentencepiece(folder: Path, settings: Config) -> Any:
     """None unless it agrees with SentencePiece, on the probes and on runs of all its pieces."""
-    from sentencepiece import SentencePieceProcessor
-
     original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     with quiet():
         tokenizer = PreTrainedTokenizerFast.from_pretrained(

@@ -1,27 +1,22 @@
 """Between a layer's tensors, under their own names, and `Attention`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+
+lazy import torch
+lazy from torch import Tensor
 
 from gqa_convert.architectures.fusion import fuse, unfuse
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, LazyTensor
 from gqa_convert.solver.attention import Attention, AttentionSpec
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _HEADLESS_PARTS = ("o_bias", "q_common_gain", "k_common_gain")
 
 
 def unpack(tensors: Mapping[str, Tensor], spec: ModelSpec) -> Attention:
     """`tensors` are named as inside the attention module. Slots that are absent are skipped."""
-    import torch
-
     parts: dict[str, Tensor] = {}
     single: dict[str, list[Tensor]] = {}
     for name, slot in spec.slots().items():
@@ -45,8 +40,6 @@ def unpack(tensors: Mapping[str, Tensor], spec: ModelSpec) -> Attention:
 
 def pack(attention: Attention, spec: ModelSpec) -> dict[str, Tensor]:
     """The inverse of `unpack`, at the attention's own shape. Differentiable."""
-    import torch
-
     spec = replace(spec, attention=attention.spec)
     tensors = {}
     for name, slot in spec.slots().items():

@@ -99,7 +99,7 @@ def _examined(text: str) -> Family:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet():
             torch.manual_seed(0)
             return _Experiment(parsed).record()
-    except (_DiffersError, KeyboardInterrupt):
+    except _DiffersError, KeyboardInterrupt:
         raise
     except Exception as error:  # any class can fail in any way at a size that it does not expect
         raise _DiffersError(f"a tiny instance of it does not run ({first_line(error)})") from error

@@ -1,15 +1,13 @@
 """Means of stored rows, made with numpy. Importing torch takes as long as copying gigabytes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import numpy
+lazy import torch
+lazy from numpy.typing import NDArray
 
 from gqa_convert.checkpoint.tensors import FLOATS, LazyTensor, StoredTensor, torch_dtype
-
-if TYPE_CHECKING:
-    import torch
-    from numpy.typing import NDArray
 
 # numpy has no bf16, which is the upper half of an fp32.
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -31,8 +29,6 @@ class AveragedTensor(LazyTensor):
 
     def array(self) -> tuple[NDArray[Any], bool]:
         """The stored bytes, and whether every value is finite."""
-        import numpy
-
         result = numpy.empty((self.groups, self.numel // self.groups), _STORED_AS[self.dtype])
         rows, finite = self.source.shape[0] // self.groups, True
         # One group at a time stays in the CPU's cache.
@@ -61,8 +57,6 @@ class AveragedTensor(LazyTensor):
         return AveragedTensor(self.dtype, (count, *self.shape[1:]), source, count // run)
 
     def load(self) -> torch.Tensor:
-        import torch
-
         return torch.from_numpy(self.array()[0]).view(torch_dtype(self.dtype))
 
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+lazy import yaml
+
 from gqa_convert.checkpoint.documents import flush
 from gqa_convert.checkpoint.stores import TEMPLATE_FOLDER, FileStore
 
@@ -85,8 +87,6 @@ def read_card(path: Path) -> tuple[str, str]:
 def licence_of(store: FileStore) -> Licence:
     if CARD not in store.names:
         return {}
-    import yaml
-
     with suppress(yaml.YAMLError, RecursionError):
         fields = yaml.load(read_card(store.file(CARD))[0], yaml.BaseLoader)
         if isinstance(fields, dict):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import errors, set_client_factory
 from huggingface_hub.utils import hf_raise_for_status, httpx, parse_ratelimit_headers
@@ -36,8 +36,6 @@ _FAULTS = (
 # 409 and 412: someone else was changing the repo at that moment.
 _PASSING = (408, 409, 412, 429)
 
-T = TypeVar("T")
-
 
 class HubUnavailableError(GqaError):
     """The Hub gave no answer, or one that says nothing about the request."""
@@ -55,7 +53,7 @@ class NoSuchRepoError(RefusedError):
     """The repo does not exist, or is hidden from this token."""
 
 
-def call_hub(call: Callable[[], T], repo: str, *, write: bool = False, retry: bool = True) -> T:
+def call_hub[T](call: Callable[[], T], repo: str, *, write: bool = False, retry: bool = True) -> T:
     """Run `call`, which asks the Hub about `repo` and must be safe to repeat."""
     tries = 0
     while True:

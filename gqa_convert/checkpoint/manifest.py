@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from pydantic import TypeAdapter, ValidationError
 
 from gqa_convert.checkpoint.companions import Licence, licence_of
 from gqa_convert.checkpoint.documents import read_object, write_object
 from gqa_convert.errors import RefusedError
 from gqa_convert.results import Quality, TrainingSummary
 from gqa_convert.version import versions
-
-if TYPE_CHECKING:
-    from gqa_convert.checkpoint.source import Source
+lazy from gqa_convert.checkpoint.source import Source
 
 MANIFEST = "gqa_convert.json"
 SWEEP_SUMMARY = "gqa_sweep.json"
@@ -138,7 +138,7 @@ class Manifest:
         inherited = self.inherited_records or [""] * bool(self.inherited_data)
         return [*inherited, *(name for step in self.steps for name in step.learned_records)]
 
-    def complete(self, folder: Path) -> "Manifest":
+    def complete(self, folder: Path) -> Manifest:
         """Write it as the last file of a new output."""
         manifest = replace(self, files=sorted(files_in(folder)))
         manifest.write(folder)
@@ -159,7 +159,7 @@ def files_in(folder: Path) -> list[str]:
     ]
 
 
-def begin_manifest(source: "Source", **shapes: Any) -> Manifest:
+def begin_manifest(source: Source, **shapes: Any) -> Manifest:
     """The manifest of something made from `source`, before its first step."""
     earlier = manifest_of(source)
     return Manifest(
@@ -175,7 +175,7 @@ def begin_manifest(source: "Source", **shapes: Any) -> Manifest:
     )
 
 
-def origin_of(source: "Source") -> Origin:
+def origin_of(source: Source) -> Origin:
     store = source.store
     return Origin(
         name=source.name, identity=source.identity, on_hub=bool(store.repo), commit=store.commit
@@ -183,8 +183,6 @@ def origin_of(source: "Source") -> Origin:
 
 
 def read_manifest(path: Path) -> Manifest:
-    from pydantic import TypeAdapter, ValidationError
-
     values, remedy = read_object(path), "Restore it or convert again."
     version = values.get("format_version")
     if version is None:
@@ -201,11 +199,11 @@ def read_manifest(path: Path) -> Manifest:
     return manifest
 
 
-def manifest_of(source: "Source") -> Manifest | None:
+def manifest_of(source: Source) -> Manifest | None:
     return read_manifest(source.store.file(MANIFEST)) if MANIFEST in source.store.names else None
 
 
-def manifests_of(sources: Iterable["Source"]) -> list[Manifest]:
+def manifests_of(sources: Iterable[Source]) -> list[Manifest]:
     return [manifest for manifest in map(manifest_of, sources) if manifest]
 
 

@@ -15,6 +15,7 @@ from gqa_convert.checkpoint.header import require_real_file
 from gqa_convert.checkpoint.stores import FileStore, gguf_refusal, open_store
 from gqa_convert.checkpoint.tensors import Checkpoint, Config, LazyTensor
 from gqa_convert.errors import RefusedError
+lazy from gqa_convert.checkpoint.pickled import read_pickle
 
 _COMPUTING_KEY = re.compile(
     r"^rope_|^(model_type|layer_types|text_config|hidden_act\w*|activation\w*)$"
@@ -48,7 +49,7 @@ class Source:
         self.store.fetch(companion_names(self.store.names))
         return self.store.folder
 
-    def fetched(self) -> "Source":
+    def fetched(self) -> Source:
         """This source with every tensor readable."""
         self.with_companions()
         self.store.fetch(self.shards)
@@ -163,8 +164,6 @@ def _tensors(
     def table(name: str) -> Mapping[str, LazyTensor]:
         if name.endswith(".safetensors"):
             return store.header(name)
-        from gqa_convert.checkpoint.pickled import read_pickle
-
         return read_pickle(store.folder / name)
 
     # Threads hide the round trips to the Hub. A copied context lets each say that it is waiting.

@@ -8,10 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+lazy from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+
 from gqa_convert import progress
 from gqa_convert.checkpoint.header import check_dtype, read_header
 from gqa_convert.checkpoint.tensors import LazyTensor
 from gqa_convert.errors import RefusedError
+lazy from gqa_convert.checkpoint import hub_calls
+lazy from gqa_convert.checkpoint.hub_calls import call_hub
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -39,10 +43,6 @@ class FileStore:
         wanted = [name for name in names if self.lacks(name)]
         if not wanted or self.repo is None:
             return
-        from huggingface_hub import hf_hub_download
-
-        from gqa_convert.checkpoint.hub_calls import call_hub
-
         if (size := self.download_bytes(wanted)) > 10**8:
             progress.note(f"Downloading {size / 1e9:.1f} GB of {self.repo}.")
         # Not snapshot_download, which may return without the files when the Hub fails.
@@ -58,10 +58,6 @@ class FileStore:
         """The tensors of a safetensors file, without downloading them."""
         if not self.lacks(name) or self.repo is None:
             return read_header(self.folder / name)
-        from huggingface_hub import HfApi
-
-        from gqa_convert.checkpoint.hub_calls import call_hub
-
         parse = HfApi().parse_safetensors_file_metadata
         found = call_hub(partial(parse, self.repo, name, revision=self.commit), self.repo)
         for key, info in found.tensors.items():
@@ -104,9 +100,6 @@ def _folder_store(folder: Path) -> FileStore:
 
 def open_hub_repo(repo: str, revision: str | None, retry: bool = True) -> FileStore:
     """The repo as the Hub lists it now, never as far as it happens to be cached."""
-    from huggingface_hub import HfApi
-
-    from gqa_convert.checkpoint.hub_calls import call_hub
 
     def listed() -> FileStore:
         api, timeout = HfApi(), None if retry else CACHED_TIMEOUT
@@ -124,10 +117,6 @@ def open_hub_repo(repo: str, revision: str | None, retry: bool = True) -> FileSt
 
 
 def _hub_or_cache(repo: str, revision: str | None) -> FileStore:
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    from gqa_convert.checkpoint import hub_calls
-
     unknown = f"{repo} is neither a folder nor a Hub model that you can read."
     try:
         config = try_to_load_from_cache(repo, "config.json", revision=revision)

@@ -1,7 +1,5 @@
 """`Checkpoint`: a config and a lazy map from tensor names to their contents."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter
@@ -9,15 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+
+lazy import torch
 
 from gqa_convert.errors import GqaError
 
-if TYPE_CHECKING:
-    import torch
-
 Config = dict[str, Any]
 Shape = tuple[int, ...]
+# A dataclass evaluates its fields' types, which would import torch, but not an alias's value.
+type _Maker = Callable[[], torch.Tensor]
 
 # safetensors' name of a type: torch's name, and bytes per element.
 DTYPES = {
@@ -40,8 +39,6 @@ FLOATS = ("F32", "F16", "BF16")
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    import torch
-
     return cast("torch.dtype", getattr(torch, DTYPES[name][0]))
 
 
@@ -80,8 +77,6 @@ class StoredTensor(LazyTensor):
     offset: int
 
     def load(self) -> torch.Tensor:
-        import torch
-
         # Read, not mapped: mapped pages stay resident, and an edit would show in later reads.
         raw = torch.empty(self.nbytes, dtype=torch.uint8)
         self.read_into(raw.numpy().data)
@@ -105,7 +100,7 @@ class StoredTensor(LazyTensor):
 class ComputedTensor(LazyTensor):
     """A tensor made on demand. It may be wider than `dtype`: the writer rounds it, once."""
 
-    make: Callable[[], torch.Tensor]
+    make: _Maker
 
     def load(self) -> torch.Tensor:
         return self.make()
@@ -118,8 +113,6 @@ class JoinedTensor(LazyTensor):
     parts: tuple[LazyTensor, ...]
 
     def load(self) -> torch.Tensor:
-        import torch
-
         return torch.cat([part.load().to(torch_dtype(self.dtype)) for part in self.parts])
 
     def rows(self, start: int, count: int) -> LazyTensor:

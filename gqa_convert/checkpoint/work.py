@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from filelock import FileLock, Timeout
+
 from gqa_convert.checkpoint.destination import LOCK, Destination
 from gqa_convert.checkpoint.documents import PARTIAL, flush, read_object, write_object
 from gqa_convert.errors import RefusedError
@@ -103,15 +105,13 @@ class WorkFolder:
 
 @contextmanager
 def locked_work(destination: Destination, restart: bool) -> Iterator[WorkFolder]:
-    from filelock import FileLock, Timeout
-
     root, work = destination.work, WorkFolder(destination)
     destination.check_work_is_ours()
     root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / LOCK, preserve_lock_file=True)
     try:
         lock.acquire(blocking=False)
-    except (Timeout, FileNotFoundError):
+    except Timeout, FileNotFoundError:
         raise RefusedError(
             f"Another run is writing {destination.out}.", "Wait for it, or choose another OUT."
         ) from None

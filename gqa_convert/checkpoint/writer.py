@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+lazy import torch
+
 from gqa_convert import progress
 from gqa_convert.checkpoint.averaging import AveragedTensor
 from gqa_convert.checkpoint.documents import atomically, flush, write_object
@@ -118,8 +120,6 @@ def _contents(name: str, entry: LazyTensor) -> memoryview:
         if not finite:
             raise not_finite(name, entry.dtype)
         return array.data
-    import torch
-
     tensor = rounded(name, entry.load(), entry.dtype)
     if tensor.shape != entry.shape:
         raise RuntimeError(f"{name} was planned as {entry.shape} but is {tuple(tensor.shape)}.")

@@ -12,6 +12,7 @@ import typer
 import gqa_convert
 from gqa_convert.api import COMMANDS, Command
 from gqa_convert.validation import choices, flag, is_count
+lazy from gqa_convert.cli.outcome import execute
 
 # Plain help keeps rich's import out of `--help`.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -72,8 +73,6 @@ def _handler(command: Command) -> Callable[..., None]:
     items = command.fields
 
     def handle(as_json: bool, debug: bool, **given: Any) -> None:
-        from gqa_convert.cli.outcome import execute
-
         def job() -> Any:
             return command.call(**{name: one for name, one in given.items() if one is not None})
 

@@ -5,8 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+lazy from rich.console import Console
+lazy from rich.live import Live
+
 from gqa_convert.progress import ShowReplies
 from gqa_convert.report.blocks import Table, printable
+lazy from gqa_convert.report.rendering import renderable
 
 
 def read_prompts() -> Iterator[str]:
@@ -54,10 +58,6 @@ def _alone(out: TextIO) -> Iterator[ShowReplies]:
 @contextmanager
 def _side_by_side(out: TextIO, names: Sequence[str]) -> Iterator[ShowReplies]:
     """Where `out` is not a terminal, rich prints only the finished table."""
-    from rich.console import Console
-    from rich.live import Live
-
-    from gqa_convert.report.rendering import renderable
 
     def show(texts: Sequence[str]) -> None:
         grid = renderable(Table(names, [[*map(_safe, texts)]], len(names)))

@@ -7,9 +7,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO
 
+lazy from rich import progress
+lazy from rich.console import Console
+
 from gqa_convert.cli.conversation import read_prompts, streaming
 from gqa_convert.progress import Advance, Listener
 from gqa_convert.report.blocks import Block, printable
+lazy from gqa_convert.report.rendering import print_blocks
 
 _FIRST_LINE_SECONDS = 3
 _LONGEST_SILENCE = 600
@@ -20,10 +24,6 @@ def say(message: str) -> None:
 
 
 def show(blocks: list[Block]) -> None:
-    from rich.console import Console
-
-    from gqa_convert.report.rendering import print_blocks
-
     print_blocks(blocks, Console())
 
 
@@ -61,9 +61,6 @@ class _Lines(Listener):
 class _Bars(_Lines):
     @contextmanager
     def task(self, name: str, total: float, done: float) -> Iterator[Advance]:
-        from rich import progress
-        from rich.console import Console
-
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=14),

@@ -3,7 +3,6 @@
 import importlib
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import GqaError, RefusedError, first_line
 
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstd", ".zstd": "zstd"}
 _FILE_LIKE = (*_TABLES, *_CODECS, ".txt", ".md", ".raw")
 _CONTAINERS = (".zip", ".tar", ".tgz", ".7z", ".xls", ".xlsx", ".docx", ".pdf")
 _LFS_POINTER = b"version https://git-lfs"
@@ -120,7 +118,7 @@ def is_table(file: Path) -> bool:
 
 def open_data(file: Path, mode: str, **options: str) -> IO[Any]:
     codec = _CODECS.get(file.suffix.lower())
-    opener: Any = importlib.import_module(codec).open if codec else open
+    opener: Any = importlib.import_module(f"compression.{codec}").open if codec else open
     stream: IO[Any] = opener(file, mode, **options)
     return stream
 

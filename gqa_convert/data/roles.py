@@ -34,7 +34,7 @@ class MarkedText:
         return cls(tokens, torch.full_like(tokens, PLAIN, dtype=torch.uint8))
 
     @classmethod
-    def joined(cls, parts: Iterable["MarkedText"]) -> Self:
+    def joined(cls, parts: Iterable[MarkedText]) -> Self:
         every = list(parts) or [cls.of([], [])]
         return cls(torch.cat([one.tokens for one in every]), torch.cat([x.roles for x in every]))
 

@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import ijson
+lazy import datasets
+lazy from huggingface_hub.constants import HF_HUB_CACHE
+lazy from pyarrow import ipc
+lazy from pyarrow.parquet import ParquetFile
 
 from gqa_convert.data.files import format_of, open_data, reading
 from gqa_convert.errors import RefusedError, first_line
@@ -35,9 +39,6 @@ def file_rows(file: Path) -> Iterator[Row]:
 
 def hub_rows(name: str) -> Iterator[Row]:
     """`name` is OWNER/NAME[:CONFIG[:SPLIT]]."""
-    import datasets
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     repo, config, split = (*name.split(":", 2), "", "")[:3]
     level = datasets.logging.get_verbosity()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
@@ -69,16 +70,12 @@ def _require_writable(cache: Path, name: str) -> None:
 
 
 def _parquet(file: Path) -> Iterator[Row]:
-    from pyarrow.parquet import ParquetFile
-
     with open_data(file, "rb") as stream:
         for batch in ParquetFile(stream, pre_buffer=False).iter_batches(_BATCH, use_threads=False):
             yield from _batch_rows(batch)
 
 
 def _arrow(file: Path) -> Iterator[Row]:
-    from pyarrow import ipc
-
     with open_data(file, "rb") as stream:
         # The file format is the stream format after eight bytes of signature.
         stream.seek(8 if stream.read(6) == b"ARROW1" else 0)

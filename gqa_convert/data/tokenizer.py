@@ -140,7 +140,7 @@ class Tokenizer:
             torch.tensor(sorted(one for one in ids if one < self._embedded)), self.bos
         )
 
-    def require_same_as(self, other: "Tokenizer") -> None:
+    def require_same_as(self, other: Tokenizer) -> None:
         same = self.backend.get_vocab() == other.backend.get_vocab()
         if not same or self.opening(_PROBE) != other.opening(_PROBE):
             raise RefusedError(

@@ -32,6 +32,7 @@ from gqa_convert.runtime.cpu_products import onednn_products
 from gqa_convert.runtime.hardware import measuring_dtype, release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.quantised_cache import quantise_cache
+lazy from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
 
 
 class Measure(Protocol):
@@ -140,8 +141,6 @@ def _outcomes(
     """Only one whole model is in memory at a time."""
     if not tasks:
         return []
-    from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
-
     whole, found = HarnessModel(model.fetched(), device, cache_dtype), []
     for task in tasks:
         with harness_defaults():

@@ -38,7 +38,7 @@ class NeedleWindow:
     questions: list[NeedleQuestion] = field(default_factory=list)
 
     @classmethod
-    def empty(cls, length: int) -> "NeedleWindow":
+    def empty(cls, length: int) -> NeedleWindow:
         return cls(torch.zeros(length, dtype=torch.long), bytearray(length))
 
     @property

@@ -1,7 +1,5 @@
 """`--task`: a task of lm-evaluation-harness or the user's own, scored example by example."""
 
-from __future__ import annotations
-
 import difflib
 import hashlib
 import math
@@ -12,15 +10,18 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from lm_eval import evaluate
+lazy from lm_eval.api.instance import Instance
+lazy from lm_eval.defaults import DEFAULT_OTHER_SEED
+lazy from lm_eval.tasks import TaskManager
 
 from gqa_convert.checkpoint.documents import digest
 from gqa_convert.data.task_files import Example, read_examples
 from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.results import TaskScore
-
-if TYPE_CHECKING:
-    from gqa_convert.evaluation.harness_model import HarnessModel
+lazy from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,6 @@ class FileTask:
         return self.identity
 
     def run(self, model: HarnessModel) -> list[TaskOutcomes]:
-        from lm_eval.api.instance import Instance
-
         asked = [_continuations(one, model) for one in self.examples]
         requests = [
             Instance("loglikelihood", {}, (example.prompt, text), 0)
@@ -99,8 +98,6 @@ def _continuations(example: Example, model: HarnessModel) -> list[str]:
 @cache
 def _manager() -> Any:
     """Reading the harness's index takes seconds."""
-    from lm_eval.tasks import TaskManager
-
     return TaskManager()
 
 
@@ -116,8 +113,6 @@ class HarnessTask:
     @cached_property
     def contents(self) -> str:
         """Also changes with the task's definition and its data."""
-        from gqa_convert.evaluation.harness_model import harness_defaults
-
         hashed = hashlib.sha256(self.identity.encode())
         with harness_defaults():
             for task in self.loaded["tasks"].values():
@@ -131,8 +126,6 @@ class HarnessTask:
     @cached_property
     def loaded(self) -> dict[str, Any]:
         """Its tasks with their data, which the first use downloads."""
-        from gqa_convert.evaluation.harness_model import harness_defaults
-
         try:
             with harness_defaults():
                 found: dict[str, Any] = _manager().load([self.name])
@@ -151,9 +144,6 @@ class HarnessTask:
         return found
 
     def run(self, model: HarnessModel) -> list[TaskOutcomes]:
-        from lm_eval import evaluate
-        from lm_eval.defaults import DEFAULT_OTHER_SEED
-
         tasks = self.loaded["tasks"]
         for task in tasks.values():
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
@@ -210,8 +200,6 @@ def _task(place: str | Path, limit: int | None, fetch: bool) -> Task:
         return FileTask(path.name, read_examples(path, limit))
     if not isinstance(place, str) or "/" in place or ".json" in place:
         raise RefusedError(f"--task {path} is not a file.", "Give a JSONL file or a task's name.")
-    from gqa_convert.evaluation.harness_model import harness_defaults
-
     with harness_defaults():
         known = _manager().all_tasks
     if place not in known:

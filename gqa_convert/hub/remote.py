@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from huggingface_hub import DiscussionCommit, DiscussionWithDetails, HfApi, RepoFile, errors
+lazy from hf_xet import hash_files  # type: ignore[import-untyped]
 
 from gqa_convert.checkpoint.companions import CARD
 from gqa_convert.checkpoint.hashes import file_hashes
@@ -111,8 +112,6 @@ def _reported_hash(file: RepoFile) -> tuple[str, str]:
 def _file_hash(path: Path, kind: str, changed_at: int) -> str:
     """`changed_at` is only part of the key: a job asks before its work and on each try."""
     if kind == "xet":
-        from hf_xet import hash_files  # type: ignore[import-untyped]
-
         return str(hash_files([str(path)])[0].hash)
     # The SHA-256 of a measured model's weights is already known.
     return file_hashes([path])[0] if kind == "lfs" else _hash(path.read_bytes(), kind)

@@ -121,7 +121,7 @@ def _samples(
             for row in replies
         ]
 
-    ours, *theirs = map(continuations, models, (cache_dtype, None))
+    ours, *theirs = map(continuations, models, (cache_dtype, None), strict=False)
     return [
         Sample(
             prompt=text,

@@ -15,10 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+lazy from pyarrow import parquet
+
 from gqa_convert.checkpoint.cache import scratch_folder
 from gqa_convert.checkpoint.manifest import MANIFEST, read_manifest
 from gqa_convert.checkpoint.stores import open_store
 from gqa_convert.errors import GqaError, RefusedError, first_line
+lazy from gqa_convert.architectures.stock import quiet
 
 _MODELS, _TEXTS = ("model", "reference", "teacher"), ("data", "eval_data")
 _FILE_NAME = re.compile(r"[!-~]*|.*\.[A-Za-z]\w{0,7}|[/~].*")
@@ -74,8 +77,6 @@ def as_files(arguments: Mapping[str, Any], needs_tokenizer: bool) -> Iterator[St
 
 
 def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    from gqa_convert.architectures.stock import quiet
-
     with quiet():
         model.save_pretrained(folder)
         if tokenizer is not None:
@@ -142,8 +143,6 @@ def _place(corpus: Any, column: str, inputs: StagedInputs) -> Any:
 
 
 def _save_dataset(dataset: Any, path: Path) -> None:
-    from pyarrow import parquet
-
     # Not `to_parquet`, which draws a progress bar.
     with parquet.ParquetWriter(path, dataset.features.arrow_schema) as writer:
         for table in dataset.with_format("arrow").iter(1000):

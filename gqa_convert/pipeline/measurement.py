@@ -5,16 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import model_at
 from gqa_convert.checkpoint.manifest import Ancestor, Manifest, origin_of
 from gqa_convert.checkpoint.work import WorkFolder
 from gqa_convert.plan import CheckPlan
-
-if TYPE_CHECKING:
-    from gqa_convert.evaluation.evaluator import Measure
+lazy from gqa_convert.evaluation.evaluator import Measure, evaluating
 
 
 class ClosingCheck(ExitStack):
@@ -29,9 +26,7 @@ class ClosingCheck(ExitStack):
         self._work = work
 
     @cached_property
-    def measure(self) -> "Measure":
-        from gqa_convert.evaluation.evaluator import evaluating
-
+    def measure(self) -> Measure:
         check, long_scored = self._check, 0
         assert check is not None
         if check.eval_text:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 
@@ -19,8 +19,6 @@ MAX_RECIPE_BYTES = 2**16
 _FIX = "Correct the recipe."
 _TASK_NAME = re.compile(r"(?!.*\.json)[^/]*")
 _TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
-
-S = TypeVar("S", bound=Convert | Uptrain)
 
 
 def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
@@ -92,7 +90,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def options_from(kind: type[S], values: dict[str, Any], path: Path) -> S:
+def options_from[S: Convert | Uptrain](kind: type[S], values: dict[str, Any], path: Path) -> S:
     known: dict[str, Any] = {one.name: one for one in fields(kind)}
     for key in values:
         if key not in known:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gqa_convert import progress
 from gqa_convert.checkpoint.manifest import Manifest, Origin, Step, read_manifest
@@ -17,8 +17,6 @@ from gqa_convert.planning.fingerprint import NOT_RECORDED
 from gqa_convert.planning.origins import is_same_data, locate_data, locate_model, location_of
 from gqa_convert.planning.planner import Role
 from gqa_convert.results import Output
-
-T = TypeVar("T")
 
 
 def run(options: Run) -> Output:
@@ -113,7 +111,7 @@ def _teacher(step: Step, manifest: Manifest, inherited: bool, dry_run: bool) -> 
     return _found(locate_model(teacher), teacher, "it back").fetched().store.folder
 
 
-def _found(place: T | None, origin: Origin, remedy: str) -> T:
+def _found[T](place: T | None, origin: Origin, remedy: str) -> T:
     if place is None:
         raise RefusedError(
             f"{origin.name} was a local input, and has moved or changed.", f"Give {remedy}."

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from gqa_convert.checkpoint.documents import atomically, require_creatable
 from gqa_convert.errors import GqaError, RefusedError
 from gqa_convert.options import Location
 from gqa_convert.results import Result
 from gqa_convert.validation import Options
-
-S = TypeVar("S", bound=Options)
-R = TypeVar("R", bound=Result)
-T = TypeVar("T", bound=Result)
+lazy from gqa_convert.report.blocks import markdown
+lazy from gqa_convert.report.describe import describe
 
 
-def reporting(work: Callable[[S], R], options: S, suggests: bool = True) -> R:
+def reporting[S: Options, R: Result](
+    work: Callable[[S], R], options: S, suggests: bool = True
+) -> R:
     """Do the work and write any report that was asked for, after a failed gate too.
 
     Without `suggests` there is no next command, as it would name inputs that are not files.
@@ -24,7 +23,7 @@ def reporting(work: Callable[[S], R], options: S, suggests: bool = True) -> R:
     asked = getattr(options, "report", None)
     path = None if asked is None else check_report(asked, options)
 
-    def finished(result: T, *closing: str) -> T:
+    def finished[T: Result](result: T, *closing: str) -> T:
         if not suggests and result.next_command:
             result = replace(result, next_command=None)
         if path:
@@ -54,9 +53,6 @@ def check_report(asked: Location, options: Options) -> Path:
 
 
 def _write(path: Path, result: Result, *closing: str) -> None:
-    from gqa_convert.report.blocks import markdown
-    from gqa_convert.report.describe import describe
-
     with atomically(path) as scratch:
         text = "## gqa-convert\n\n" + markdown(describe(result, *closing))
         scratch.write_text(text, encoding="utf-8")

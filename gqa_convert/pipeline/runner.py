@@ -19,6 +19,7 @@ from gqa_convert.planning.job_time import announce, timed_needs
 from gqa_convert.planning.planner import Role, first_rows, plan_convert, plan_uptrain
 from gqa_convert.planning.resources import added_parameters, require_space
 from gqa_convert.results import Output
+lazy from gqa_convert.hub.upload import check_before_work, push
 
 
 def make_model(
@@ -79,8 +80,6 @@ def _preflight(plan: Plan, options: Convert | Uptrain) -> Output:
     if not plan.finished:
         require_space(plan)
     if plan.push:
-        from gqa_convert.hub.upload import check_before_work
-
         repos = [one.store.repo for one in plan.fingerprint.sources if one.store.repo]
         publication = check_before_work(plan.push, repos, plan.unjudged, plan.finished)
     config, size = target.configured(model.checkpoint.config), model.checkpoint.itemsize
@@ -108,8 +107,6 @@ def _preflight(plan: Plan, options: Convert | Uptrain) -> Output:
 
 
 def _pushed(plan: PushPlan, result: Output) -> Output:
-    from gqa_convert.hub.upload import push
-
     try:
         return replace(result, publication=push(plan, in_passing=True))
     except GqaError as error:

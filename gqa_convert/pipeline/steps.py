@@ -18,6 +18,9 @@ from gqa_convert.checkpoint.work import CONVERTED, MODEL, TRAINING, WorkFolder
 from gqa_convert.plan import DistillPlan, FitPlan, Plan, PoolPlan
 from gqa_convert.planning.fingerprint import TEXT_RECORDS
 from gqa_convert.stages.pool import MergedHeads, pool_heads
+lazy from gqa_convert.stages.distill import distill
+lazy from gqa_convert.stages.layerwise_fit import fit_layerwise
+lazy from gqa_convert.training.checkpoints import LOG
 
 
 def resume(plan: Plan, work: WorkFolder) -> None:
@@ -64,8 +67,6 @@ def merge_heads(plan: Plan, targets: Sequence[ModelSpec], work: WorkFolder) -> l
     """One lazy checkpoint for each target. A fit makes them all in one pass over the source."""
     model, merge, fitted = plan.model.fetched(), plan.merge, {}
     if isinstance(merge, FitPlan) and (changed := [one for one in targets if one != model.spec]):
-        from gqa_convert.stages.layerwise_fit import fit_layerwise
-
         fitted = {one.target.attention: one for one in fit_layerwise(model, changed, merge, work)}
     pool = merge if isinstance(merge, PoolPlan) else PoolPlan("mean", 0)
     return [fitted.get(one.attention) or pool_heads(model, one, pool) for one in targets]
@@ -86,9 +87,6 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
 
 
 def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder) -> Manifest:
-    from gqa_convert.stages.distill import distill
-    from gqa_convert.training.checkpoints import LOG
-
     manifest = manifest_of(student.source) or _new_manifest(student, student.spec)
     learned = sum(step.tokens_learned for step in manifest.steps)
     checkpoint, summary, records = distill(student, stage, learned, work)

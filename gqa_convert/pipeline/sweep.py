@@ -38,6 +38,7 @@ from gqa_convert.planning.planner import as_convert, first_rows, plan_sweep
 from gqa_convert.planning.resources import decoding_bytes, require_space
 from gqa_convert.results import FrontierPoint, SweepPoint, SweepResult
 from gqa_convert.runtime.hardware import free_memory
+lazy from gqa_convert.pipeline.plot import draw
 
 _FINISHED = "finished"
 _SPEED = "decode_tokens_per_second"
@@ -241,8 +242,6 @@ def recommend(points: list[SweepPoint], source_bytes: int, gated: bool) -> tuple
 
 
 def _write(result: SweepResult, work: WorkFolder) -> None:
-    from gqa_convert.pipeline.plot import draw
-
     work.discard(_FINISHED)
     with work.staging(_FINISHED) as folder:
         write_object(folder / SWEEP_SUMMARY, replace(result, out=Path(result.out).name).to_json())

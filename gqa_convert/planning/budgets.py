@@ -1,18 +1,14 @@
 """How many tokens each effort learns from and is measured on, and in windows of what length."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import CONTEXT_CAP, SEQ_LEN, Effort
 from gqa_convert.plan import CheckPlan, EvalLengths, FitPlan
-
-if TYPE_CHECKING:
-    from gqa_convert.data.mixture import MixturePlan
+lazy from gqa_convert.data.mixture import MixturePlan
 
 # Calibration tokens and passes of refinement on a CPU: for a small model, and for any other.
 _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
@@ -78,8 +74,6 @@ def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: 
 def plan_mixture(
     model: Model, tokens: int, seq_len: int, check: CheckPlan, synthetic: bool = True
 ) -> MixturePlan:
-    from gqa_convert.data.mixture import MixturePlan
-
     config, context = model.checkpoint.config, check.lengths.context
     # A sliding window counts tokens, not positions, so it would not hide a larger distance.
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None

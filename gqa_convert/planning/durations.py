@@ -4,21 +4,18 @@ Needs no torch. The counts of operations come from the code, and the counts of e
 from profiles; scripts/bench_estimates.py compares the result with real runs.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+lazy import torch
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.plan import EvalLengths, validations
 from gqa_convert.runtime.throughput import Throughput, measured_throughput
-
-if TYPE_CHECKING:
-    import torch
+lazy from gqa_convert.runtime.hardware import compute_dtype, measuring_dtype
 
 _START_SECONDS = 4  # importing torch and transformers
 _WORTH_MEASURING = 30  # seconds
@@ -62,17 +59,12 @@ def copying(size: int) -> Estimate:
 
 
 def _assumed_cpu() -> Machine:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
+    cores = os.process_cpu_count() or 1
     speed = Throughput(4, cores * 1e11, cores * 6e10, cores * 1e9, cores**0.5 * 1e10, 5e5)
     return Machine(f"{cores} CPU cores", speed, speed, speed)
 
 
 def _measured(model: Model, device: torch.device) -> Machine:
-    import torch
-
-    from gqa_convert.runtime.hardware import compute_dtype, measuring_dtype
-
     stored = model.checkpoint.dtype
     dtypes = (compute_dtype(stored, device), measuring_dtype(stored, device), torch.float32)
     speeds = (measured_throughput(device, one, model.spec.head_dim) for one in dtypes)

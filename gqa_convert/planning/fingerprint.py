@@ -41,7 +41,7 @@ class Fingerprint:
     @classmethod
     def of(
         cls, command: str, options: Job, sources: Sequence[Source], data: Sequence[DataFiles]
-    ) -> "Fingerprint":
+    ) -> Fingerprint:
         def plain(values: dict[str, Any]) -> dict[str, Any]:
             names = sorted(values.keys() - NOT_RECORDED)
             return {

@@ -10,6 +10,8 @@ from gqa_convert.errors import RefusedError
 from gqa_convert.options import Effort
 from gqa_convert.plan import FitPlan, Plan
 from gqa_convert.planning import budgets, resources
+lazy from gqa_convert.runtime.activations import activation_room
+lazy from gqa_convert.runtime.hardware import compute_dtype, free_memory
 
 # The share of `normal`'s time and tokens, and the passes of refinement: for a small model, and for
 # any other. Where memory or text gives two efforts the same tokens, the passes still differ.
@@ -47,8 +49,6 @@ def on_gpu(plan: Plan, fit: FitPlan, effort: Effort, chooses_tokens: bool) -> Fi
 
 def seconds_per_token(plan: Plan, fit: FitPlan) -> float:
     """For one target, so that a sweep's models are as good as those of `convert`."""
-    from gqa_convert.runtime.hardware import compute_dtype
-
     model, spec = plan.model, plan.model.spec
     dtype = compute_dtype(model.checkpoint.dtype, fit.check.device)
     block = model.parameters / spec.layers
@@ -67,8 +67,6 @@ def seconds_per_token(plan: Plan, fit: FitPlan) -> float:
 
 def _tokens_in_memory(plan: Plan, fit: FitPlan) -> int:
     """Activations that spill would make each token cost several times as much."""
-    from gqa_convert.runtime.activations import activation_room
-
     device, widest = fit.check.device, _with_largest_batch(plan, fit, _MOST_BATCH_WINDOWS)
     room = activation_room(device, resources.fit_working_bytes(plan.model, plan.targets, widest))
     return room // resources.activation_bytes(plan.model, plan.targets, device)
@@ -108,8 +106,6 @@ def _batched(plan: Plan, fit: FitPlan) -> FitPlan:
 
 def _with_largest_batch(plan: Plan, fit: FitPlan, most: int) -> FitPlan:
     """A layer's work may take half of the memory."""
-    from gqa_convert.runtime.hardware import free_memory
-
     room = free_memory(fit.check.device) // 2
     choices = (replace(fit, batch_windows=count) for count in range(most, 1, -1))
     fitting = (

@@ -1,11 +1,8 @@
 """How long a planned job will take, given what is cached and what an earlier run finished."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model
@@ -16,9 +13,10 @@ from gqa_convert.planning import resources
 from gqa_convert.planning.durations import Costs, Estimate, copying, estimate
 from gqa_convert.report.blocks import duration
 from gqa_convert.results import Needs
-
-if TYPE_CHECKING:
-    from gqa_convert.data.text_source import TextSource
+lazy from gqa_convert.data.sampling import fresh_part
+lazy from gqa_convert.data.text_source import TextSource
+lazy from gqa_convert.evaluation.reference_cache import ReferenceCache
+lazy from gqa_convert.evaluation.suite import build_suite, text_needed
 
 _WORTH_SAYING = 30  # seconds
 
@@ -86,8 +84,6 @@ Wanted = Sequence[tuple["TextSource", dict[str, int]]]  # tokens of each part of
 
 
 def _text_of(check: CheckPlan, long_scored: int) -> dict[str, int]:
-    from gqa_convert.evaluation.suite import text_needed
-
     return dict(
         zip(("head", "body"), text_needed(check.text, check.lengths, long_scored), strict=True)
     )
@@ -96,8 +92,6 @@ def _text_of(check: CheckPlan, long_scored: int) -> dict[str, int]:
 def _uptraining_text(plan: Plan) -> Wanted:
     if not (distill := plan.distill):
         return []
-    from gqa_convert.data.sampling import fresh_part
-
     steps = [step for one in manifests_of([plan.model.source]) for step in one.steps]
     learned = sum(step.tokens_learned for step in steps)
     part = fresh_part(plan.calibration_tokens(plan.targets[0]) if plan.merge else learned)
@@ -121,9 +115,6 @@ def _sampling(costs: Costs, wanted: Wanted) -> float:
 
 def _reference_passes(check: CheckPlan, long_scored: int) -> int:
     """None if its hidden states are cached, which they cannot be before its text and weights."""
-    from gqa_convert.evaluation.reference_cache import ReferenceCache
-    from gqa_convert.evaluation.suite import build_suite
-
     reference, samples = check.reference, check.text.samples
     if reference is None:
         return 0

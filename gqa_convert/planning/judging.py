@@ -1,10 +1,9 @@
 """What the options that only change how a model is judged add to a check."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+lazy import torch
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.documents import digest
@@ -15,12 +14,10 @@ from gqa_convert.options import EvalOptions, Job
 from gqa_convert.plan import CheckPlan, EvalLengths
 from gqa_convert.planning.origins import data_origin
 from gqa_convert.planning.resources import decoding_bytes
-
-if TYPE_CHECKING:
-    import torch
-
-    from gqa_convert.data.text_source import TextSource
-    from gqa_convert.data.tokenizer import Tokenizer
+lazy from gqa_convert.data.text_source import TextSource, corpus_source
+lazy from gqa_convert.data.tokenizer import Tokenizer
+lazy from gqa_convert.evaluation.tasks import find_tasks
+lazy from gqa_convert.runtime.hardware import require_memory
 
 
 def judged_lengths(lengths: EvalLengths, options: Job) -> EvalLengths:
@@ -31,7 +28,6 @@ def eval_text(
     data: Sequence[DataFiles], column: str | None, tokenizer: Tokenizer, sources: Sequence[Source]
 ) -> Callable[[Sequence[Manifest]], TextSource] | None:
     """Makes the text of `--eval-data`, less what the sources and any further models learned."""
-    from gqa_convert.data.text_source import corpus_source
 
     def text(more: Sequence[Manifest]) -> TextSource:
         return corpus_source(data, column, tokenizer, manifests_of(sources), False, outputs=more)
@@ -41,8 +37,6 @@ def eval_text(
 
 def scored_tokens(text: TextSource, lengths: EvalLengths) -> torch.Tensor:
     """All that a check of these lengths reads of `text`."""
-    import torch
-
     windows = text.validation_windows(lengths.windows, lengths.seq_len)
     return torch.cat([windows.flatten(), text.validation_tokens(lengths.context)])
 
@@ -51,9 +45,6 @@ def with_tasks(check: CheckPlan, options: EvalOptions, model: Model) -> tuple[Ch
     """Also returns the memory that they need."""
     if not options.task:
         return check, 0
-    from gqa_convert.evaluation.tasks import find_tasks
-    from gqa_convert.runtime.hardware import require_memory
-
     memory = decoding_bytes(model, check.lengths.context, check.device)
     remedy = "Tasks load the whole model: leave them out, or use a larger device."
     require_memory(memory, check.device, "--task", remedy, spread=True)

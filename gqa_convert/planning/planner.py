@@ -28,6 +28,11 @@ from gqa_convert.planning import budgets, gpu_budget, judging, resources, shapes
 from gqa_convert.planning.fingerprint import Fingerprint
 from gqa_convert.planning.origins import locate_model, locate_original
 from gqa_convert.results import Needs
+lazy from gqa_convert.data.corpus import first_document
+lazy from gqa_convert.data.text_source import corpus_source, sampled_source
+lazy from gqa_convert.data.tokenizer import Tokenizer
+lazy from gqa_convert.runtime.hardware import pick_device
+lazy from gqa_convert.training.job import TrainingConfig, check_launcher, processes
 
 # A recipe accepts its own finished output. So does a step on the way, which may also be collapsed.
 Role = Literal["command", "recipe", "step"]
@@ -185,10 +190,6 @@ def _with_check(
     A model that was converted before is judged against its original, in place of `reference`.
     The check that is returned is the stages' own, which the options for judging do not change.
     """
-    from gqa_convert.data.text_source import corpus_source, sampled_source
-    from gqa_convert.data.tokenizer import Tokenizer
-    from gqa_convert.runtime.hardware import pick_device
-
     model, sources, data, missing = (
         plan.model,
         plan.fingerprint.sources,
@@ -239,8 +240,6 @@ def first_rows(plan: Plan, options: Job) -> list[str]:
     """How each text is read, for a dry run. It is the user's text, so it is never stored."""
     if plan.check is None:
         return []
-    from gqa_convert.data.corpus import first_document
-
     named = {"--data": plan.fingerprint.data, "--eval-data": plan.eval_data}
     return [
         f"{name} starts with {first_document(one, options.text_column, plan.check.text.tokenizer)}"
@@ -297,10 +296,6 @@ def _with_merge(
 def _with_distill(
     plan: Plan, options: Convert | Uptrain, tokens: int, teacher: Model | None, check: CheckPlan
 ) -> Plan:
-    from gqa_convert.data.text_source import sampled_source
-    from gqa_convert.data.tokenizer import Tokenizer
-    from gqa_convert.training.job import TrainingConfig, check_launcher, processes
-
     check_launcher(options.tracker)
     model, [student], text, device = plan.model, plan.targets, check.text, check.device
     distills, teacher_tokenizer = options.loss == "distill", text.tokenizer

@@ -1,20 +1,24 @@
 """The memory and disk that each stage needs, from config and headers. Too little is refused."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+lazy import torch
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.destination import nearest_folder, require_disk
 from gqa_convert.plan import CheckPlan, FitPlan, Plan
-
-if TYPE_CHECKING:
-    import torch
-
-    from gqa_convert.data.mixture import MixturePlan
-    from gqa_convert.training.models import ActivationBudget
+lazy from gqa_convert.data.mixture import MixturePlan
+lazy from gqa_convert.runtime.activations import PASS_VALUES_PER_WIDTH
+lazy from gqa_convert.runtime.hardware import (
+    attention_matrix_bytes,
+    compute_dtype,
+    free_memory,
+    measuring_dtype,
+    require_memory,
+)
+lazy from gqa_convert.training.job import launched, launcher_asks_for_sharding, processes
+lazy from gqa_convert.training.models import ActivationBudget
 
 _LIBRARY_BYTES = 500 * 2**20
 _ACTIVATIONS_PER_WIDTH = 26  # values that a usual block keeps for each token, in hidden sizes
@@ -34,16 +38,11 @@ def output_bytes(model: Model, target: ModelSpec) -> int:
 
 
 def _itemsize(model: Model, device: torch.device) -> int:
-    from gqa_convert.runtime.hardware import compute_dtype
-
     return compute_dtype(model.checkpoint.dtype, device).itemsize
 
 
 def _pass_bytes(model: Model, tokens: int, device: torch.device, itemsize: int = 0) -> int:
     """Peak activations of one window in one block, without gradients."""
-    from gqa_convert.runtime.activations import PASS_VALUES_PER_WIDTH
-    from gqa_convert.runtime.hardware import attention_matrix_bytes
-
     rows = (
         PASS_VALUES_PER_WIDTH * tokens * model.spec.hidden * (itemsize or _itemsize(model, device))
     )
@@ -52,8 +51,6 @@ def _pass_bytes(model: Model, tokens: int, device: torch.device, itemsize: int =
 
 def layerwise_bytes(model: Model, device: torch.device, context: int, fitted: int = 0) -> int:
     """Peak memory with one block, or two models' embeddings. `fitted` counts a layer's weights."""
-    from gqa_convert.runtime.hardware import measuring_dtype
-
     spec, size = model.spec, measuring_dtype(model.checkpoint.dtype, device).itemsize
     block = model.parameters // spec.layers * size + max(
         _pass_bytes(model, context, device, size), 56 * fitted
@@ -99,8 +96,6 @@ def merge_needs(
     disk = sum(output_bytes(model, target) for target in targets)
     if check is None:
         return disk, _LIBRARY_BYTES + 4 * model.spec.attention_parameters
-    from gqa_convert.runtime.hardware import require_memory
-
     device, lengths = check.device, check.lengths
     memory = (
         fit_working_bytes(model, targets, fit)
@@ -125,10 +120,6 @@ def training_needs(
     device: torch.device,
 ) -> tuple[int, int, float, ActivationBudget, bool]:
     """Disk, a process's memory, the student's share of it, activations' room, whether to shard."""
-    from gqa_convert.runtime.hardware import attention_matrix_bytes, free_memory, require_memory
-    from gqa_convert.training.job import launched, launcher_asks_for_sharding, processes
-    from gqa_convert.training.models import ActivationBudget
-
     size, layers, longest = _itemsize(model, device), student.layers, mixture.longest
     total = model.parameters + added_parameters(model.spec, student)
     trained = total if train == "all" else student.attention_parameters * layers

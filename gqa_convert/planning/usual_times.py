@@ -1,6 +1,6 @@
 """How long a suggested command would take with its defaults. There is no plan of it yet."""
 
-from typing import TYPE_CHECKING
+lazy import torch
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
@@ -8,9 +8,6 @@ from gqa_convert.options import Evaluate
 from gqa_convert.plan import CheckPlan, EvalLengths, from_teacher
 from gqa_convert.planning import budgets
 from gqa_convert.planning.durations import Costs, Estimate, estimate
-
-if TYPE_CHECKING:
-    import torch
 
 _SAMPLED_SHARE = 0.8  # of a mixture, which is text
 _ROW, _ROWS_AT_ONCE = 256, {"cpu": 80, "cuda": 256}
@@ -20,14 +17,14 @@ def _lengths(model: Model, windows: int = budgets.CHECK_WINDOWS["normal"]) -> Ev
     return budgets.eval_lengths(model.spec, None, None, windows)
 
 
-def _sampling(costs: Costs, tokens: float, device: "torch.device | None" = None) -> float:
+def _sampling(costs: Costs, tokens: float, device: torch.device | None = None) -> float:
     return costs.sampling(
         int(tokens) // _ROW, _ROW, _ROWS_AT_ONCE[device.type if device else "cpu"]
     )
 
 
 def converting(
-    model: Model, target: ModelSpec, given: int = 0, device: "torch.device | None" = None
+    model: Model, target: ModelSpec, given: int = 0, device: torch.device | None = None
 ) -> Estimate:
     lengths, (usual, epochs) = _lengths(model), budgets.cpu_budget(model, "normal")
     tokens = given or usual

@@ -13,7 +13,7 @@ class Table:
     labels: int = 1  # columns of words; the rest hold figures
 
     @classmethod
-    def of(cls, records: Iterable[dict[str, str]], labels: int = 1) -> "Table":
+    def of(cls, records: Iterable[dict[str, str]], labels: int = 1) -> Table:
         """The last record's keys are the header. Other records may lack some."""
         rows = list(records)
         return cls(list(rows[-1]), [[row.get(key, "") for key in rows[-1]] for row in rows], labels)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
+lazy import torch
+
 _scope: ContextVar[ExitStack | None] = ContextVar("cuda_settings", default=None)
 
 
@@ -19,8 +21,6 @@ def scoped() -> Iterator[None]:
 
 def apply(gpu: int | None) -> None:
     """Make CUDA safe until the enclosing `scoped` ends. Outside one, change nothing."""
-    import torch
-
     if (stack := _scope.get()) is None:
         return
     # cuDNN's attention, an H100's default, compiles again for each length and has returned NaN.
@@ -34,8 +34,6 @@ def apply(gpu: int | None) -> None:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    import torch
-
     matmul = torch.backends.cuda.matmul
     with ExitStack() as stack:
         if matmul.fp32_precision == "tf32":

@@ -194,7 +194,7 @@ class LazyModel:
         )
         try:
             self._finish(row, (row, None))
-        except (AttributeError, TypeError):
+        except AttributeError, TypeError:
             return False
         return True
 

@@ -1,15 +1,17 @@
 """How fast a device does each kind of work, from under a second of measurement."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+lazy from statistics import median
 
-if TYPE_CHECKING:
-    import torch
+lazy import torch
+lazy from torch.nn import functional
+
+lazy from gqa_convert.runtime.cpu_attention import attention_by_products
+lazy from gqa_convert.runtime.cpu_products import onednn_products
+lazy from gqa_convert.runtime.hardware import synchronize
 
 _SIDE = {"cpu": 2048, "cuda": 4096}
 _ROUNDS, _SECONDS = 5, 0.02  # each kind of work is timed for so long in every round
@@ -29,15 +31,6 @@ class Throughput:
 
 @cache
 def measured_throughput(device: torch.device, dtype: torch.dtype, head_dim: int) -> Throughput:
-    from statistics import median
-
-    import torch
-    from torch.nn import functional
-
-    from gqa_convert.runtime.cpu_attention import attention_by_products
-    from gqa_convert.runtime.cpu_products import onednn_products
-    from gqa_convert.runtime.hardware import synchronize
-
     def per_second(operation: Callable[[], object]) -> float:
         """The mean, not the best: a job shares the machine with whatever else is running."""
         synchronize(device)

@@ -1,16 +1,14 @@
 """`Attention`: one layer's weights, head-major, and what may be done to them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
 ResidualJoin = Literal["plain", "scaled", "normed", "parallel"]
+type _Parts = Mapping[str, Tensor]  # as an alias, it imports no torch when the dataclass is made
 
 QUERY_PARTS = ("q", "q_bias", "q_gain", "o")
 KV_PARTS = ("k", "k_bias", "k_gain", "v", "v_bias")
@@ -48,7 +46,7 @@ class Attention:
     one serves all heads.
     """
 
-    parts: Mapping[str, Tensor]
+    parts: _Parts
     spec: AttentionSpec
 
     def __getitem__(self, name: str) -> Tensor:

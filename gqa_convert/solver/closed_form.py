@@ -54,7 +54,9 @@ class ClosedForm:
         self._value_mean, values = _projected(source, "v", attended)
         self._values = self._value_problem(values, sensitivity)
         statistics = source.spec, self._key_mean, self._keys, self._sensitivity
-        self._frequencies = [FrequencyProblem(*one, *statistics) for one in enumerate(layout.pairs)]
+        self._frequencies = [
+            FrequencyProblem(pair, pairs, *statistics) for pair, pairs in enumerate(layout.pairs)
+        ]
         self._plain = None
         if source.spec.rotary_dims < source.spec.head_dim:
             # Softmax ignores a shift of all keys, so unrotated dimensions are centred.

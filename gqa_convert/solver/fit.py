@@ -61,7 +61,7 @@ def fit(
     shared_keys = None
     if steps.sharing and source.spec.linear and layout.scores:
         use = measure_key_use(objective, source, layout.scores[0], layout.positions)
-        old, new = map(Rotation.of, (source.spec, target), layout.scores)
+        old, new = map(Rotation.of, (source.spec, target), layout.scores, strict=False)
         shared_keys = SharedKeys(use, old, new, layout.positions)
     ordinary, attended = input_moments(objective)
     sensitivity = estimate_sensitivity(objective, source, generator)

@@ -1,7 +1,5 @@
 """Which dimensions of the target's keys serve which of the source's."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

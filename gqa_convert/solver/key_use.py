@@ -38,9 +38,9 @@ def measure_key_use(
 
     def projected(name: str, inputs: Tensor) -> Tensor:
         """(B, K, heads of each, T, d)"""
-        heads = (inputs.to(dtype) @ weights[name].T).float().unflatten(2, (-1, spec.head_dim))
-        heads += attention.parts.get(f"{name}_bias", 0)
-        return heads.transpose(1, 2).unflatten(1, (spec.kv_heads, -1))
+        heads: Tensor = (inputs.to(dtype) @ weights[name].T).float()
+        heads = heads.unflatten(2, (-1, spec.head_dim)) + attention.parts.get(f"{name}_bias", 0)
+        return heads.transpose(1, 2).reshape(len(heads), spec.kv_heads, -1, *heads.shape[1::2])
 
     for batch in objective.probed:
         inputs = objective.inputs(batch)

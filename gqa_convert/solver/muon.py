@@ -35,7 +35,7 @@ class Muon:
         if stack.shape[1] > stack.shape[2]:
             return self._orthogonalised(stack.mT).mT
         a, b, c = _POLYNOMIAL
-        stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=1e-30).to(self._dtype)  # type: ignore[arg-type]
+        stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=1e-30).to(self._dtype)
         for _ in range(_ROUNDS):
             gram = stack @ stack.mT
             stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), stack, beta=a)

@@ -82,7 +82,7 @@ class _Matrix:
     basis: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor, rows: Tensor, dtype: torch.dtype, free: bool) -> "_Matrix":
+    def of(cls, weight: Tensor, rows: Tensor, dtype: torch.dtype, free: bool) -> _Matrix:
         size = weight.square().mean(-1, keepdim=True)
         # Halfway to the common size, so that rows which the pooling emptied can grow again.
         unit = (size * size.mean()).pow(0.25) + 1e-3 * size.mean().sqrt() + _TINY

@@ -18,6 +18,7 @@ from gqa_convert.solver.key_layout import ScoreSpec
 from gqa_convert.solver.key_use import KeyUse
 from gqa_convert.solver.subspace import TINY
 
+_COMPLEX = torch.complex128
 _ROUNDS = 10
 # A calibration shows few far reads, and none beyond its context. So a head that reads from this
 # many tokens away is taken to read anywhere half as often, and any head to do so a little.
@@ -35,9 +36,9 @@ class Rotation:
     speeds: Tensor
 
     @classmethod
-    def of(cls, spec: AttentionSpec, score: ScoreSpec) -> "Rotation":
+    def of(cls, spec: AttentionSpec, score: ScoreSpec) -> Rotation:
         re, im = (torch.arange(spec.head_dim)[one] for one in spec.rotary_pairs())
-        basis = torch.eye(spec.head_dim, dtype=torch.complex128)
+        basis = torch.eye(spec.head_dim, dtype=_COMPLEX)
         basis[re, re] = basis[im, re] = 0.5**0.5
         basis[re, im], basis[im, im] = 0.5**0.5 * 1j, -(0.5**0.5) * 1j
         speeds = torch.zeros(spec.head_dim, dtype=torch.float64)
@@ -53,14 +54,14 @@ class SharedKeys:
         size = queries.diagonal(dim1=1, dim2=2).mean(1)
         floor = _FLOOR * (size + _FLOOR * size.mean()) + TINY
         queries = queries + floor[:, None, None] * torch.eye(len(source.speeds))
-        self._queries = source.basis @ queries.cdouble() @ source.basis.mH
+        self._queries = source.basis @ queries.to(_COMPLEX) @ source.basis.mH
         # Each bin is a range of distances. The last one is all of them.
         ends = 2 ** torch.arange(use.distances.shape[1], dtype=torch.float64)
         starts = (ends / 2).floor()
         shares = use.distances.double() + TINY
         shares *= 1 / shares.sum(1, keepdim=True)
         shares *= (1 - _ANYWHERE) * (1 - _FAR_SPREAD * (starts >= _FAR))
-        self._shares = torch.cat([shares, 1 - shares.sum(1, keepdim=True)], 1).cdouble()
+        self._shares = torch.cat([shares, 1 - shares.sum(1, keepdim=True)], 1).to(_COMPLEX)
         starts, ends = (
             torch.cat([starts, starts[:1]]),
             torch.cat([ends, ends[:1] * positions]).clamp_max(positions),
@@ -88,14 +89,14 @@ class SharedKeys:
         turn, new_turn, cross, own = (
             (one @ self._shares[heads].T).movedim(-1, 0).contiguous() for one in self._phases
         )
-        means = old @ mean.cdouble()[..., None]
+        means = old @ mean.to(_COMPLEX)[..., None]
         mean, wanted = means.flatten(0, 1), turn * means
-        blocks = old @ covariance.cdouble() @ old.mH
+        blocks = old @ covariance.to(_COMPLEX) @ old.mH
         moment = blocks.transpose(1, 2).flatten(2).flatten(0, 1) + mean @ mean.mH
         # The mixture of key dimensions that is closest to one for every token.
         constant = _MOST_CONSTANT * _solved(moment, mean, _FLOOR).mH
         closeness = (constant @ mean).real + TINY
-        read = old @ read.cdouble() @ new.mH
+        read = old @ read.to(_COMPLEX) @ new.mH
         for _ in range(_ROUNDS):
             weighted = weight @ read
             products = read.mH @ weighted

@@ -4,13 +4,10 @@ The eigenproblems are small and many, and are solved on the CPU whatever the dev
 them one at a time in some versions of torch, and most GPUs are slow in fp64.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +15,6 @@ from torch import Tensor
 TINY = 1e-30
 _FLOOR = 1e-4  # keeps the weight of an idle direction, or an idle head, invertible
 _CHUNK = 2**18  # entries of the matrices that one thread takes at a time
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -33,7 +28,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _in_parallel(solve: Callable[[Tensor], T], items: Tensor, side: int) -> list[T]:
+def _in_parallel[T](solve: Callable[[Tensor], T], items: Tensor, side: int) -> list[T]:
     """`solve` of each chunk of `items`, which stand for matrices of this side."""
     chunks = items.split(max(_CHUNK // side**2, 1))
     threads = min(torch.get_num_threads(), len(chunks))

@@ -12,6 +12,7 @@ from gqa_convert.checkpoint.averaging import AveragedTensor, can_average
 from gqa_convert.checkpoint.tensors import Checkpoint
 from gqa_convert.plan import PoolPlan
 from gqa_convert.solver.attention import Attention
+lazy from gqa_convert.solver import pool
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,6 @@ def pool_heads(model: Model, target: ModelSpec, plan: PoolPlan) -> MergedHeads:
     checkpoint, spec = unfused(model.checkpoint, model.spec)
 
     def merged(layer: int) -> Attention:
-        from gqa_convert.solver import pool
-
         attention = read_attention(checkpoint, spec, layer, kv_only=True)
         if plan.method == "random":
             std = number(checkpoint.config, "initializer_range", 0.02)

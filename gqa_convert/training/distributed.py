@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
@@ -17,10 +17,8 @@ from gqa_convert.training.trainer import Trainer
 # The other processes wait while the first process downloads, fits and measures.
 _PATIENCE = timedelta(days=2)
 
-R = TypeVar("R")
 
-
-def run_on_rank_zero(command: Callable[[], R], device: str) -> R:
+def run_on_rank_zero[R](command: Callable[[], R], device: str) -> R:
     """Every process returns the command's result, or raises its refusal or failed gate."""
     state = PartialState(cpu=pick_device(device).type == "cpu", timeout=_PATIENCE)
     outcome: Any

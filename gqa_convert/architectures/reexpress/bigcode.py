@@ -1,9 +1,9 @@
 """gpt2 and opt as gpt_bigcode, whose fused projection holds q, k and v head by head."""
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING
+
+lazy import torch
+lazy from torch import Tensor
 
 from gqa_convert.architectures.family import number, size
 from gqa_convert.architectures.reexpress.rewrite import (
@@ -15,9 +15,6 @@ from gqa_convert.architectures.reexpress.rewrite import (
 )
 from gqa_convert.architectures.tensor_checks import require_tensor
 from gqa_convert.checkpoint.tensors import Config
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _OPT_POSITION_OFFSET = 2
 
@@ -38,8 +35,6 @@ def _config(old: Config, inner: int, activation: str, bos: int, eos: int) -> Con
 
 
 def _by_head(heads: int, query_scale: float, *thirds: Tensor) -> Tensor:
-    import torch
-
     q, k, v = torch.cat(thirds).unflatten(0, (3, heads, -1))
     return torch.stack([q * query_scale, k, v], dim=1).flatten(0, 2)
 

@@ -1,8 +1,6 @@
 """gptj and codegen as phi."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+lazy from torch import Tensor
 
 from gqa_convert.architectures.family import number, size
 from gqa_convert.architectures.reexpress.rewrite import (
@@ -14,9 +12,6 @@ from gqa_convert.architectures.reexpress.rewrite import (
 )
 from gqa_convert.architectures.tensor_checks import require_tensor
 from gqa_convert.checkpoint.tensors import Config
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _CODEGEN_BLOCKS = 4
 

@@ -3,18 +3,14 @@
 The facts are from their published modelling files, and from vLLM's loader for Baichuan.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+lazy import torch
+lazy from torch import Tensor
 
 from gqa_convert.architectures.family import number, size
 from gqa_convert.architectures.reexpress.rewrite import Rewrite, derived, new_config
 from gqa_convert.architectures.tensor_checks import require_tensor
 from gqa_convert.checkpoint.tensors import Config, joined, split_rows
 from gqa_convert.errors import RefusedError
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 CLASSES = {
     "BaichuanForCausalLM": "baichuan",
@@ -119,6 +115,4 @@ def baichuan_tensors(rewrite: Rewrite) -> None:
 
 
 def _unit_rows(rows: Tensor) -> Tensor:
-    import torch
-
     return torch.nn.functional.normalize(rows, dim=1)

@@ -1,11 +1,11 @@
 """The vocabulary of a re-expression: lazy tensors that are renamed, reshaped or combined."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+
+lazy import torch
+lazy from torch import Tensor
 
 from gqa_convert.architectures.family import size
 from gqa_convert.architectures.tensor_checks import require_absent, require_layers, require_tensor
@@ -19,9 +19,6 @@ from gqa_convert.checkpoint.tensors import (
 )
 from gqa_convert.errors import RefusedError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _CARRIED = ("torch_dtype", "dtype", "use_cache", "initializer_range", "tokenizer_class")
 
 
@@ -34,8 +31,6 @@ def derived(shape: Shape, make: Callable[..., Tensor], *inputs: LazyTensor) -> C
 
 def constant(dtype: str, length: int, value: float) -> ComputedTensor:
     def make() -> Tensor:
-        import torch
-
         return torch.full((length,), value)
 
     return ComputedTensor(dtype, (length,), make)
