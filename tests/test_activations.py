@@ -19,7 +19,7 @@ def recomputes(text, monkeypatch):
     def run(source, out, free):
         calls.clear()
         monkeypatch.setattr(
-            "gqa_convert.training.models.ActivationBudget",
+            "gqa_convert.planning.resources.ActivationBudget",
             lambda *args: replace(ActivationBudget(*args), free=free),
         )
         settings = {"kv_heads": 2, "method": "mean", "uptrain_tokens": 512, "seq_len": 64}

@@ -1,8 +1,10 @@
 """Typer commands, made from the options classes so that each flag is defined once."""
 
-import gc
+import atexit
 import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field
 from inspect import Parameter, Signature
 from typing import Annotated, Any, get_args, get_origin
@@ -94,7 +96,19 @@ for _name, _command in COMMANDS.items():
 def main() -> None:
     # torch then asks for huge pages, which makes its many large CPU allocations much cheaper.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    status = 1
+
+    # Tearing down all that torch imported takes seconds. As the first to be registered, this runs
+    # after every library's own cleanup.
+    @atexit.register
+    def leave() -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
+
     try:
         app(prog_name="gqa-convert")
-    finally:
-        gc.freeze()  # spares the exiting interpreter a walk over everything that torch imported
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import ijson
 lazy import datasets
-lazy from huggingface_hub.constants import HF_HUB_CACHE
+lazy from huggingface_hub import constants
 lazy from pyarrow import ipc
 lazy from pyarrow.parquet import ParquetFile
 
@@ -47,7 +47,7 @@ def hub_rows(name: str) -> Iterator[Row]:
             repo, config or None, split=split or "train", streaming=True
         )
     except Exception as error:  # pandas, Arrow and the Hub each have their own
-        for cache in (HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE):
+        for cache in (constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE):
             _require_writable(Path(cache), name)
         raise RefusedError(
             f"--data {name} cannot be read: {first_line(error)}.",

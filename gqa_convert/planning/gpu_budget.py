@@ -10,8 +10,8 @@ from gqa_convert.errors import RefusedError
 from gqa_convert.options import Effort
 from gqa_convert.plan import FitPlan, Plan
 from gqa_convert.planning import budgets, resources
+lazy from gqa_convert.runtime import hardware
 lazy from gqa_convert.runtime.activations import activation_room
-lazy from gqa_convert.runtime.hardware import compute_dtype, free_memory
 
 # The share of `normal`'s time and tokens, and the passes of refinement: for a small model, and for
 # any other. Where memory or text gives two efforts the same tokens, the passes still differ.
@@ -50,7 +50,7 @@ def on_gpu(plan: Plan, fit: FitPlan, effort: Effort, chooses_tokens: bool) -> Fi
 def seconds_per_token(plan: Plan, fit: FitPlan) -> float:
     """For one target, so that a sweep's models are as good as those of `convert`."""
     model, spec = plan.model, plan.model.spec
-    dtype = compute_dtype(model.checkpoint.dtype, fit.check.device)
+    dtype = hardware.compute_dtype(model.checkpoint.dtype, fit.check.device)
     block = model.parameters / spec.layers
     attention = max(one.attention_parameters for one in (spec, *plan.targets))
     # A forward pass takes 2 operations for each weight: of the block in each stream, and of the
@@ -106,7 +106,7 @@ def _batched(plan: Plan, fit: FitPlan) -> FitPlan:
 
 def _with_largest_batch(plan: Plan, fit: FitPlan, most: int) -> FitPlan:
     """A layer's work may take half of the memory."""
-    room = free_memory(fit.check.device) // 2
+    room = hardware.free_memory(fit.check.device) // 2
     choices = (replace(fit, batch_windows=count) for count in range(most, 1, -1))
     fitting = (
         x for x in choices if resources.fit_working_bytes(plan.model, plan.targets, x) < room

@@ -9,14 +9,8 @@ from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.destination import nearest_folder, require_disk
 from gqa_convert.plan import CheckPlan, FitPlan, Plan
 lazy from gqa_convert.data.mixture import MixturePlan
+lazy from gqa_convert.runtime import hardware
 lazy from gqa_convert.runtime.activations import PASS_VALUES_PER_WIDTH
-lazy from gqa_convert.runtime.hardware import (
-    attention_matrix_bytes,
-    compute_dtype,
-    free_memory,
-    measuring_dtype,
-    require_memory,
-)
 lazy from gqa_convert.training.job import launched, launcher_asks_for_sharding, processes
 lazy from gqa_convert.training.models import ActivationBudget
 
@@ -38,7 +32,7 @@ def output_bytes(model: Model, target: ModelSpec) -> int:
 
 
 def _itemsize(model: Model, device: torch.device) -> int:
-    return compute_dtype(model.checkpoint.dtype, device).itemsize
+    return hardware.compute_dtype(model.checkpoint.dtype, device).itemsize
 
 
 def _pass_bytes(model: Model, tokens: int, device: torch.device, itemsize: int = 0) -> int:
@@ -46,12 +40,12 @@ def _pass_bytes(model: Model, tokens: int, device: torch.device, itemsize: int =
     rows = (
         PASS_VALUES_PER_WIDTH * tokens * model.spec.hidden * (itemsize or _itemsize(model, device))
     )
-    return rows + attention_matrix_bytes(model, tokens, device)
+    return rows + hardware.attention_matrix_bytes(model, tokens, device)
 
 
 def layerwise_bytes(model: Model, device: torch.device, context: int, fitted: int = 0) -> int:
     """Peak memory with one block, or two models' embeddings. `fitted` counts a layer's weights."""
-    spec, size = model.spec, measuring_dtype(model.checkpoint.dtype, device).itemsize
+    spec, size = model.spec, hardware.measuring_dtype(model.checkpoint.dtype, device).itemsize
     block = model.parameters // spec.layers * size + max(
         _pass_bytes(model, context, device, size), 56 * fitted
     )
@@ -102,7 +96,9 @@ def merge_needs(
         if fit
         else layerwise_bytes(model, device, lengths.context)
     )
-    require_memory(memory, device, "One layer", "Lower --context, or use a larger device.", False)
+    hardware.require_memory(
+        memory, device, "One layer", "Lower --context, or use a larger device.", False
+    )
     if fit:
         blocks = sum(one.attention_parameters * one.layers for one in targets)
         disk += blocks * model.checkpoint.itemsize
@@ -128,7 +124,7 @@ def training_needs(
     # holds the gradients twice.
     weights = whole + trained * (16 + size % 4 + 4 * launched())
     per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size
-    scores = attention_matrix_bytes(model, longest, device) // longest
+    scores = hardware.attention_matrix_bytes(model, longest, device) // longest
     # FSDP gathers one block at a time, and the embeddings for a whole pass. With their gradients
     # and the buffers that carry both, each of those weights takes about 24 bytes.
     outer = 2 * model.vocabulary * student.hidden * (train == "all")
@@ -137,18 +133,21 @@ def training_needs(
     window = mixture.seq_len * (per_token + scores) * layers
     sharded = processes() > 1 and (
         launcher_asks_for_sharding()
-        or (in_shards < weights and weights + window / _ACTIVATION_SHARE > free_memory(device))
+        or (
+            in_shards < weights
+            and weights + window / _ACTIVATION_SHARE > hardware.free_memory(device)
+        )
     )
     weights = in_shards if sharded else weights
     recomputing = longest * (per_token + scores + 2 * layers * student.hidden * size)
     least = weights + max(recomputing, _pass_bytes(model, mixture.context, device))
     smaller = "--train attention" if train == "all" else "a lower --seq-len"
     remedy = f"Use more or larger GPUs, or {smaller}."
-    if launched() and whole > free_memory(device):
+    if launched() and whole > hardware.free_memory(device):
         remedy = "Use no launcher, so that one copy of the model is spread over the GPUs."
-    require_memory(least, device, "Uptraining", remedy, spread=not launched())
-    spread = least > free_memory(device)  # one GPU is faster, where one is enough
-    room = int((free_memory(device, spread) - weights) * _ACTIVATION_SHARE)
+    hardware.require_memory(least, device, "Uptraining", remedy, spread=not launched())
+    spread = least > hardware.free_memory(device)  # one GPU is faster, where one is enough
+    room = int((hardware.free_memory(device, spread) - weights) * _ACTIVATION_SHARE)
     activations = ActivationBudget(room, total * size, mixture.seq_len, scores * layers)
     kept = min(activations.longest_kept(per_token * layers), longest)
     memory = max(least, weights + kept * (per_token + scores) * layers)
