@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import save_file
-from tiny import cli, load, save_tiny, tensors, tiny_tokenizer
+from tiny import cli, load, process, save_tiny, tensors, tiny_tokenizer
 
 import gqa_convert
 from gqa_convert.architectures.model import open_model
@@ -226,6 +226,14 @@ OLDER = {"stop_probability": None, "reference_stop_probability": None, "stopping
 )
 def test_verdicts(figures, expected, perfect):
     assert verdict_of(replace(perfect, **figures)) == expected
+
+
+def test_a_process_ends_with_its_result_and_its_status(llama, pooled, text):
+    words = ("--data", text, "--windows", 1, "--reference", llama, "--max-kl", 1e-9, "--json")
+    run = process("eval", pooled, *words)
+    assert run.returncode == 3
+    assert json.loads(run.stdout)
+    assert "leaked" not in run.stderr
 
 
 def test_the_verdict_needs_no_heavy_library():
