@@ -49,6 +49,11 @@ CASES = {
         "15 units",
         checked=True,
     ),
+    "smol-longer": Case(
+        SMOL,
+        {"cache_ratio": 0.5, "calibration_tokens": 40_960},
+        "all ratios 1.25, 85% of the source's LAMBADA and 90% of its needles",
+    ),
     "smol-quick": Case(SMOL, QUICK, "wiki 22.6", "3 units, with cached samples", long=False),
     "smol-data": Case(
         SMOL, QUICK | {"data": str(valid)}, cost="2,560 MiB", checked=True, long=False
