@@ -51,7 +51,7 @@ CASES = {
     ),
     "smol-longer": Case(
         SMOL,
-        {"cache_ratio": 0.5, "calibration_tokens": 40_960},
+        {"cache_ratio": 0.5, "calibration_tokens": 36_864},
         "all ratios 1.25, 85% of the source's LAMBADA and 90% of its needles",
     ),
     "smol-quick": Case(SMOL, QUICK, "wiki 22.6", "3 units, with cached samples", long=False),

@@ -1,6 +1,7 @@
 """Small real checkpoints, by their Hub ids."""
 
 import json
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
@@ -9,6 +10,7 @@ from tiny import cli, load, prose
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gqa_convert
+from gqa_convert.solver.fit import FitSteps
 
 pytestmark = pytest.mark.real
 PYTHIA = "EleutherAI/pythia-160m"
@@ -35,17 +37,18 @@ def convert(tmp_path):
     manual = tmp_path / "manual.txt"
     manual.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
 
-    def run(model, *flags):
+    def run(model, *flags, data=("--data", manual)):
         quick = ("--effort", "quick", "--context", 512, "--calibration-tokens", 2048)
-        result = cli("convert", model, tmp_path / "out", *quick, "--data", manual, "--json", *flags)
+        result = cli("convert", model, tmp_path / "out", *quick, *data, "--json", *flags)
         return result.exit_code, json.loads(result.stdout)
 
     return run
 
 
-def test_half_of_the_heads_keep_most_of_a_model(convert):
+def test_half_of_the_cache_keeps_most_of_a_model(convert):
+    """On its own samples, since these limits hold for one text and the manual keeps changing."""
     gates = ("--max-kl", 0.3, "--max-ppl-ratio", 1.3, "--min-retrieval", 0.6)
-    status, result = convert(PYTHIA, "--kv-heads", 6, *gates)
+    status, result = convert(PYTHIA, "--cache-ratio", 0.5, *gates, data=())
     assert (status, [gate["passed"] for gate in result["gates"]]) == (0, [True] * 3)
     quality = result["quality"]
     assert quality["top1_agreement"] > 0.7
@@ -53,7 +56,10 @@ def test_half_of_the_heads_keep_most_of_a_model(convert):
     assert quality["reference_needle_accuracy"] > 0.9
 
 
-def test_a_chat_model_with_one_kv_head_collapses(convert, out, tmp_path):
+def test_a_chat_model_that_loses_retrieval_collapses(convert, out, tmp_path, monkeypatch):
+    # One KV head keeps some retrieval only if its frequencies share their keys.
+    steps = partial(FitSteps, sharing=False)
+    monkeypatch.setattr("gqa_convert.stages.layerwise_fit.FitSteps", steps)
     status, result = convert(CHAT, "--kv-heads", 1)
     quality = result["quality"]
     assert (status, quality["verdict"], out.exists()) == (3, "collapsed", False)

@@ -122,9 +122,8 @@ def test_a_sharded_run_that_one_process_stops_resumes_on_one(runs):
 def launched_on(processes, gigabytes):
     with (
         emulated_gpus(memory=gigabytes * 10**9),
-        mock.patch.multiple(
-            "gqa_convert.training.job", launched=lambda: True, processes=lambda: processes
-        ),
+        mock.patch("torch.distributed.is_initialized", lambda: True),
+        mock.patch("torch.distributed.get_world_size", lambda: processes),
     ):
         yield
 
