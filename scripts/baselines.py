@@ -8,10 +8,13 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gqa_convert.runtime.hardware import has_fast_bf16
+
 
 def load(name):
     model = AutoModelForCausalLM.from_pretrained(name)
-    return model.float() if model.dtype == torch.float16 else model
+    # A CPU without instructions for a 16-bit type runs it many times slower than fp32.
+    return model if model.dtype == torch.bfloat16 and has_fast_bf16(model.device) else model.float()
 
 
 def windows_of(name, path, length=512):
