@@ -1,4 +1,4 @@
-# Made the uptrained pythia-160m of docs/figures.md, from the model's own samples.
+# The recipe of the uptrained pythia-160m of docs/figures.md, from the model's own samples.
 model: EleutherAI/pythia-160m
 out: ../out/pythia-160m-uptrained
 cache_ratio: 0.5

@@ -118,6 +118,29 @@ def test_lm_keeps_what_it_learned_although_that_leaves_the_teacher(llama, text, 
     assert result.quality.kl > 0.001
 
 
+def test_only_the_distillation_of_a_fitted_model_starts_at_a_lower_rate(
+    llama, pooled, fitted, text, out, monkeypatch
+):
+    class StartedError(Exception):
+        pass
+
+    def stop(self, job):
+        raise StartedError(job.config.rate_share)
+
+    def share(job, model, **options):
+        with pytest.raises(StartedError) as started:
+            job(model, out, data=text, restart=True, **options)
+        return started.value.args[0]
+
+    monkeypatch.setattr(trainer.Trainer, "__init__", stop)
+    low = share(gqa_convert.uptrain, fitted, tokens=1024)
+    assert low < share(gqa_convert.uptrain, pooled, tokens=1024) == 1
+    assert share(gqa_convert.uptrain, fitted, tokens=1024, loss="lm") == 1
+    both = {"kv_heads": 2, "uptrain_tokens": 1024}
+    assert share(gqa_convert.convert, llama, calibration_tokens=2048, **both) == low
+    assert share(gqa_convert.convert, llama, method="mean", **both) == 1
+
+
 def test_an_extension_learns_new_text_at_a_lower_rate_and_is_never_worse(
     pooled, out, tmp_path, monkeypatch
 ):

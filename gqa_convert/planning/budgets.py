@@ -17,6 +17,8 @@ _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
+# The rate that suits a pooled model adds more noise to a fitted one than there is left to gain.
+_FITTED_RATE_SHARE = 0.35
 _AIMED_STEPS = 2000
 _MOST_WINDOWS_PER_STEP = 128
 _SMALL_MODEL = 500 * 10**6
@@ -69,6 +71,11 @@ def plan_fit(
 def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: int) -> int:
     usual = max(min(mixture.windows // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP), processes)
     return (batch_tokens or 0) // mixture.seq_len or usual
+
+
+def rate_share(tokens: int, earlier: int, fitted: bool) -> float:
+    """Of distillation's default rates, after `earlier` tokens of uptraining."""
+    return tokens / (tokens + earlier) * (_FITTED_RATE_SHARE if fitted else 1)
 
 
 def plan_mixture(

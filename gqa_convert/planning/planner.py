@@ -325,7 +325,7 @@ def _with_distill(
         distills=distills,
         train=options.train,
         learning_rate=options.learning_rate,
-        rate_share=tokens / (tokens + earlier * distills),
+        rate_share=budgets.rate_share(tokens, earlier, _is_fitted(plan)) if distills else 1,
         windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes()),
         tracker=options.tracker,
         device=device,
@@ -338,6 +338,14 @@ def _with_distill(
         samples = sampled_source(teacher, teacher_tokenizer, options.seed, device)
     distill = DistillPlan(mixture, config, teacher, samples, replace(check, lengths=lengths))
     return _needing(plan, disk, memory, distill=distill)
+
+
+def _is_fitted(plan: Plan) -> bool:
+    """Whether the student's heads come from the fit, in this job or in an earlier one."""
+    if plan.merge:
+        return isinstance(plan.merge, FitPlan)
+    steps = [step for one in manifests_of([plan.model.source]) for step in one.steps]
+    return any(step.settings.get("method") == "fit" for step in steps)
 
 
 def _uptrained_tokens(model: Model) -> int:
