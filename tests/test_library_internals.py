@@ -65,4 +65,6 @@ def test_the_hub_client_gives_back_its_session_factory():
 def test_no_other_file_uses_a_private_name():
     own = Path(library_internals.__file__)
     private = re.compile(r"(?<!self)(?<!other)(?<=[\w)])\._[a-z]|core_model_loading|\.models\.auto")
-    assert [one for one in own.parent.rglob("*.py") if private.search(one.read_text())] == [own]
+    # Despite its name, os._exit is a documented part of Python.
+    texts = {one: one.read_text().replace("os._exit(", "") for one in own.parent.rglob("*.py")}
+    assert [one for one, text in texts.items() if private.search(text)] == [own]

@@ -37,18 +37,17 @@ def convert(tmp_path):
     manual = tmp_path / "manual.txt"
     manual.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
 
-    def run(model, *flags, data=("--data", manual)):
-        quick = ("--effort", "quick", "--context", 512, "--calibration-tokens", 2048)
-        result = cli("convert", model, tmp_path / "out", *quick, *data, "--json", *flags)
+    def run(model, *flags, tokens=2048):
+        quick = ("--effort", "quick", "--context", 512, "--calibration-tokens", tokens)
+        result = cli("convert", model, tmp_path / "out", *quick, "--data", manual, "--json", *flags)
         return result.exit_code, json.loads(result.stdout)
 
     return run
 
 
 def test_half_of_the_cache_keeps_most_of_a_model(convert):
-    """On its own samples, since these limits hold for one text and the manual keeps changing."""
-    gates = ("--max-kl", 0.3, "--max-ppl-ratio", 1.3, "--min-retrieval", 0.6)
-    status, result = convert(PYTHIA, "--cache-ratio", 0.5, *gates, data=())
+    gates = ("--max-kl", 0.2, "--max-ppl-ratio", 1.2, "--min-retrieval", 0.8)
+    status, result = convert(PYTHIA, "--cache-ratio", 0.5, *gates, tokens=8192)
     assert (status, [gate["passed"] for gate in result["gates"]]) == (0, [True] * 3)
     quality = result["quality"]
     assert quality["top1_agreement"] > 0.7
