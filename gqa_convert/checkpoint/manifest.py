@@ -207,6 +207,11 @@ def manifests_of(sources: Iterable[Source]) -> list[Manifest]:
     return [manifest for manifest in map(manifest_of, sources) if manifest]
 
 
+def steps_of(source: Source) -> list[Step]:
+    """The steps that made this model, which are none if it has no manifest."""
+    return manifest.steps if (manifest := manifest_of(source)) else []
+
+
 def strict_json(record: Manifest | Quality) -> dict[str, Any]:
     """NaN and infinity become strings, which strict JSON readers accept."""
 

@@ -18,6 +18,7 @@ from gqa_convert.checkpoint.manifest import (
     manifest_of,
     manifests_of,
     read_manifest,
+    steps_of,
 )
 from gqa_convert.checkpoint.work import MODEL, WorkFolder
 from gqa_convert.data.files import DataFiles, find_data
@@ -344,13 +345,12 @@ def _is_fitted(plan: Plan) -> bool:
     """Whether the student's heads come from the fit, in this job or in an earlier one."""
     if plan.merge:
         return isinstance(plan.merge, FitPlan)
-    steps = [step for one in manifests_of([plan.model.source]) for step in one.steps]
-    return any(step.settings.get("method") == "fit" for step in steps)
+    return any(step.settings.get("method") == "fit" for step in steps_of(plan.model.source))
 
 
 def _uptrained_tokens(model: Model) -> int:
     """As far as the states that were kept."""
-    runs = [step.training for one in manifests_of([model.source]) for step in one.steps]
+    runs = [step.training for step in steps_of(model.source)]
     return sum(run.tokens * run.best_step // run.steps for run in runs if run and run.steps)
 
 
