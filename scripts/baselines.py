@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gqa_convert.runtime.hardware import has_fast_bf16
+# Lazy, so that a baseline which does not need it is not timed with our imports.
+lazy from gqa_convert.runtime.hardware import has_fast_bf16
 
 
 def load(name):
