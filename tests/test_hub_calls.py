@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import close_session, get_session
+from huggingface_hub import close_session, constants, get_session
 from tiny import same_weights, save_tiny
 
 import gqa_convert
@@ -102,6 +102,13 @@ def test_a_silent_hub_times_out(place, hub, pooled, waits, monkeypatch):
     hub.faults.append((place, "hang"))
     push(pooled)
     assert (hub.commits, waits[:1]) == (1, [1])
+
+
+def test_a_timeout_of_years_downloads(hub, llama, monkeypatch):
+    publish(hub, llama)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    close_session()
+    assert gqa_convert.inspect(SOURCE).kv_heads == gqa_convert.inspect(llama).kv_heads
 
 
 def test_timeouts_cover_a_new_session_and_leave_other_callers_alone(hub):

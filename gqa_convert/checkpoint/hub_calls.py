@@ -20,6 +20,7 @@ RATE_LIMIT_SECONDS = (*RETRY_SECONDS, 120, 120)  # together they outlast the fiv
 _CONNECT_RETRIES = 2
 LONGEST_WAIT = 600
 READ_TIMEOUT, WRITE_TIMEOUT = 30.0, 120.0  # seconds of silence, not the length of a transfer
+_LONGEST_CONNECT = 86_400.0
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may {verb} the repo."
 
 # A JSON error means that a proxy answered with a web page.
@@ -157,17 +158,22 @@ def _wait(cause: BaseException, tries: int) -> int | None:
 
 
 # The threads inside `call_hub`. The client's session is shared with the program that imports this
-# package, so the hooks below do nothing at other times.
+# package, so the hooks below change no call that works at other times.
 _callers: list[int] = []
 _installing = threading.Lock()
 
 
-@contextmanager
-def _watched() -> Iterator[None]:
+def install_hooks() -> None:
+    """Also for libraries that call the Hub themselves, with retries of their own."""
     with _installing:
         # The factory, because the client makes a new session after a failed connection.
         if getattr(factory := hub_client_factory(), "func", None) is not _with_hooks:
             set_client_factory(partial(_with_hooks, factory))
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    install_hooks()
     _callers.append(caller := threading.get_ident())
     try:
         yield
@@ -177,7 +183,7 @@ def _watched() -> Iterator[None]:
 
 def _with_hooks(factory: Callable[[], Any]) -> Any:
     client = factory()
-    client.event_hooks["request"].append(_set_timeout)
+    client.event_hooks["request"] += [_set_timeout, _limit_connecting]
     client.event_hooks["response"].append(_raise_early)
     return client
 
@@ -189,6 +195,13 @@ def _set_timeout(request: Any) -> None:
         given = request.extensions.get("timeout", {})
         phases = ("connect", "read", "write", "pool")
         request.extensions["timeout"] = {phase: given.get(phase) or limit for phase in phases}
+
+
+def _limit_connecting(request: Any) -> None:
+    """Behind a mirror, HF_HUB_ETAG_TIMEOUT may be years, which overflows the client's wait."""
+    given = request.extensions.get("timeout", {})
+    if (given.get("connect") or 0) > _LONGEST_CONNECT:
+        given["connect"] = _LONGEST_CONNECT
 
 
 def _raise_early(response: Any) -> None:

@@ -18,6 +18,7 @@ lazy from pyarrow.parquet import ParquetFile
 
 from gqa_convert.data.files import format_of, open_data, reading
 from gqa_convert.errors import RefusedError, first_line
+lazy from gqa_convert.checkpoint.hub_calls import install_hooks
 
 UNNAMED = "Unnamed: "  # a column with an empty heading, as pandas calls it
 _BATCH = 256
@@ -40,6 +41,7 @@ def file_rows(file: Path) -> Iterator[Row]:
 def hub_rows(name: str) -> Iterator[Row]:
     """`name` is OWNER/NAME[:CONFIG[:SPLIT]]."""
     repo, config, split = (*name.split(":", 2), "", "")[:3]
+    install_hooks()
     level = datasets.logging.get_verbosity()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:

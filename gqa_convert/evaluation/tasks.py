@@ -21,6 +21,7 @@ from gqa_convert.checkpoint.documents import digest
 from gqa_convert.data.task_files import Example, read_examples
 from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.results import TaskScore
+lazy from gqa_convert.checkpoint.hub_calls import install_hooks
 lazy from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
 
 
@@ -126,6 +127,7 @@ class HarnessTask:
     @cached_property
     def loaded(self) -> dict[str, Any]:
         """Its tasks with their data, which the first use downloads."""
+        install_hooks()
         try:
             with harness_defaults():
                 found: dict[str, Any] = _manager().load([self.name])
