@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from gqa_convert.results import Needs
     from gqa_convert.training.job import TrainingConfig
 
+# Sampled rows are long enough for names and phrases to return. Longer ones cost more, as they make
+# smaller batches and a larger cache.
+ROW = 256
+CHAT_ROW = 512  # a usual window, with room for several turns
+MOST_ROWS = {"cpu": 80, "cuda": 1024}  # at once
 _TEACHER_SHARE, _MOST_FROM_TEACHER = 0.1, 10**6
 _TOKENS_PER_VALIDATION, _MOST_VALIDATIONS = 40_000, 20
 

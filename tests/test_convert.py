@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from tiny import cli, edit_json, load, process, read_json, same_weights, save_tiny, tensors
+from tiny import cli, command, edit_json, load, process, read_json, same_weights, save_tiny, tensors
 
 import gqa_convert
 from gqa_convert.checkpoint.averaging import AveragedTensor
@@ -398,3 +398,20 @@ def test_names_stay_text_on_the_screen(source, out):
     assert "[red]a\\x1b[2Jb" in result.stdout
     assert "nonsense" in result.stdout
     assert "gqa-convert uptrain" in result.stdout
+
+
+@pytest.mark.parametrize("flags", [["--json"], []])
+def test_a_result_that_cannot_be_printed_is_a_failure(flags, llama, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    with (tmp_path / "result").open("w") as file:
+        result = subprocess.run(
+            command("inspect", llama, *flags),
+            stdout=file,
+            stderr=subprocess.PIPE,
+            text=True,
+            check=False,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        )
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: The result could not be printed")

@@ -12,6 +12,7 @@ from test_work import Interrupter
 from tiny import read_json, same_weights, tensors
 
 import gqa_convert
+from gqa_convert.planning import budgets
 
 ARCHIVES = sorted((Path(__file__).parent / "released").glob("*.tar.xz"))
 MANIFEST = "gqa_convert.json"
@@ -112,3 +113,15 @@ def test_a_manifest_replays_with_its_settings_and_token_counts(name):
         assert old["settings"].items() <= new["settings"].items()
         assert old["tokens_learned"] == new["tokens_learned"]
     assert name != "mean" or same_weights(Path("again"), Path(name))
+
+
+def test_a_finished_fit_keeps_its_token_count_when_the_default_changes(monkeypatch):
+    job, recipe = Path("failed-fit.work/job.json"), Path("failed-fit.yaml")
+    job.write_text(
+        job.read_text().replace('"calibration_tokens": 2048', '"calibration_tokens": null')
+    )
+    recipe.write_text(recipe.read_text().replace("calibration_tokens: 2048\n", ""))
+    monkeypatch.setitem(budgets._BUDGETS, "quick", ((1024, 0),) * 2)
+    for name, made in (("failed-fit", "failed-fit.work/model"), ("default-fit", "default-fit")):
+        planned = gqa_convert.run(f"{name}.yaml", dry_run=True).plan["fit"]["tokens"]
+        assert planned == steps(made)[0]["tokens_learned"]

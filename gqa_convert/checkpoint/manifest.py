@@ -212,6 +212,10 @@ def steps_of(source: Source) -> list[Step]:
     return manifest.steps if (manifest := manifest_of(source)) else []
 
 
+def tokens_learned(steps: Iterable[Step]) -> int:
+    return sum(step.tokens_learned for step in steps)
+
+
 def strict_json(record: Manifest | Quality) -> dict[str, Any]:
     """NaN and infinity become strings, which strict JSON readers accept."""
 

@@ -37,20 +37,28 @@ def execute(job: Callable[[], Result], as_json: bool, debug: bool) -> int:
     finally:
         signal.signal(signal.SIGTERM, earlier)
 
+    try:
+        _print(result, error, as_json)
+    except OSError as raised:
+        screen.say(f"Error: The result could not be printed: {raised.strerror}.")
+        error = error or _explained(raised)
+    return error.exit_status if error else 0
+
+
+def _print(result: Result | None, error: GqaError | None, as_json: bool) -> None:
     # Under a launcher every process ends here, and one result is enough.
     prints = os.environ.get("RANK", "0") == "0"
     # A conversation was shown as it went.
     shows = prints and not as_json and result is not None and not isinstance(result, Conversation)
     if prints and as_json:
         failure = {"error": error.cause, "next_step": error.next_step} if error else {}
-        print(json.dumps((result.to_json() if result else {}) | failure, indent=2))
+        print(json.dumps((result.to_json() if result else {}) | failure, indent=2), flush=True)
     if shows:
         screen.show(findings(result))
     if error is not None:
         screen.say(f"Error: {error.cause}\n{error.next_step}")
     if shows and (error is None or isinstance(error, GateError)):
         screen.show(next_step(result))
-    return error.exit_status if error else 0
 
 
 def _explained(error: BaseException) -> GqaError:

@@ -20,17 +20,13 @@ from gqa_convert.data.dialogue import Dialogue
 from gqa_convert.data.roles import MarkedText, load_texts, save_texts
 from gqa_convert.data.tokenizer import Tokenizer
 from gqa_convert.data.turns import TurnFormat
+from gqa_convert.plan import CHAT_ROW, MOST_ROWS, ROW
 from gqa_convert.progress import Tick
 from gqa_convert.runtime.decoding import continue_prompts, pack_linear_layers
 from gqa_convert.runtime.hardware import compute_dtype, free_memory, release_memory, require_memory
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.runtime.placement import whole
 
-# Long enough for names and phrases to return. Longer rows cost more, as they make smaller batches
-# and a larger cache.
-ROW = 256
-CHAT_ROW = 512  # a usual window, with room for several turns
-_MOST_ROWS = {"cpu": 80, "cuda": 1024}
 _FEWEST_ROWS = 8
 
 
@@ -75,9 +71,7 @@ class ModelSamples:
     def rows_at_once(self) -> int:
         """About how many rows a batch will have, reckoned before the model is loaded."""
         spare = free_memory(self._device) - self._model.parameters * self._itemsize
-        return max(
-            min(spare // 2 // self._row_bytes(), _MOST_ROWS[self._device.type]), _FEWEST_ROWS
-        )
+        return max(min(spare // 2 // self._row_bytes(), MOST_ROWS[self._device.type]), _FEWEST_ROWS)
 
     def memory_needed(self, **counts: int) -> int:
         """Refuses if these counts of tokens call for sampling and the model does not fit."""
@@ -96,7 +90,7 @@ class ModelSamples:
         self.memory_needed(**counts)
         module = whole(LazyModel(self._model.fetched().checkpoint, self._device))
         room = free_memory(self._device) // 2 // self._row_bytes()
-        batches = -(-len(missing) // max(min(room, _MOST_ROWS[self._device.type]), 1))
+        batches = -(-len(missing) // max(min(room, MOST_ROWS[self._device.type]), 1))
         size = -(-len(missing) // batches)
         if self._device.type == "cpu":
             pack_linear_layers(module, size)

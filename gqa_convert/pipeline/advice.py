@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
-from gqa_convert.checkpoint.manifest import Manifest
+from gqa_convert.checkpoint.manifest import Manifest, tokens_learned
 from gqa_convert.options import Convert, EvalOptions, Inspect, Location
 from gqa_convert.plan import CheckPlan
 from gqa_convert.planning import usual_times
@@ -73,7 +73,7 @@ def after_measuring(
         and (longer := _refitting(options, model, manifest, check, stem))
     ):
         return longer
-    learned = sum(step.tokens_learned for step in manifest.steps)
+    learned = tokens_learned(manifest.steps)
     thousands = int(float(f"{max(_GROWTH * learned, _FEWEST_TOKENS) / 1000:.2g}"))
     words: list[object] = ["uptrain", folder, f"{stem}-uptrained", "--tokens", f"{thousands}k"]
     # The text of `eval` is there to judge on, and must not be learned.

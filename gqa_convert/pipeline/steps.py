@@ -13,6 +13,7 @@ from gqa_convert.checkpoint.manifest import (
     begin_manifest,
     manifest_of,
     origin_of,
+    tokens_learned,
 )
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, TRAINING, WorkFolder
 from gqa_convert.plan import DistillPlan, FitPlan, Plan, PoolPlan
@@ -88,7 +89,7 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
 
 def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder) -> Manifest:
     manifest = manifest_of(student.source) or _new_manifest(student, student.spec)
-    learned = sum(step.tokens_learned for step in manifest.steps)
+    learned = tokens_learned(manifest.steps)
     checkpoint, summary, records = distill(student, stage, learned, work)
     # The merge and the uptraining of one `convert` are one step.
     earlier, calibrated = ([], learned) if plan.merge else (manifest.steps, 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gqa_convert import progress
 from gqa_convert.architectures.model import Model
-from gqa_convert.checkpoint.manifest import steps_of
+from gqa_convert.checkpoint.manifest import steps_of, tokens_learned
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, WorkFolder
 from gqa_convert.plan import CheckPlan, FitPlan, Plan, from_teacher
 from gqa_convert.planning import resources
@@ -92,8 +92,7 @@ def _text_of(check: CheckPlan, long_scored: int) -> dict[str, int]:
 def _uptraining_text(plan: Plan) -> Wanted:
     if not (distill := plan.distill):
         return []
-    steps = steps_of(plan.model.source)
-    learned = sum(step.tokens_learned for step in steps)
+    learned = tokens_learned(steps_of(plan.model.source))
     part = fresh_part(plan.calibration_tokens(plan.targets[0]) if plan.merge else learned)
     tokens = distill.mixture.text_tokens
     if distill.teacher_text:

@@ -20,7 +20,7 @@ from gqa_convert.checkpoint.manifest import (
     read_manifest,
     steps_of,
 )
-from gqa_convert.checkpoint.work import MODEL, WorkFolder
+from gqa_convert.checkpoint.work import CONVERTED, MODEL, WorkFolder
 from gqa_convert.data.files import DataFiles, find_data
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Convert, Effort, Job, Sweep, Uptrain
@@ -253,16 +253,21 @@ def _recorded_counts(
     plan: Plan, options: Convert | Sweep, replayed: Manifest | None
 ) -> Mapping[str, Any]:
     """The budget of the fit that this job has finished, continues or replays, if any."""
-    stages: Any = {}
-    if plan.finished:
-        stages = read_manifest(plan.destination.out / MANIFEST).steps[-1].plan
-    elif not options.restart:
-        stages = WorkFolder(plan.destination).plan()
-    if not stages and replayed and isinstance(options, Convert):
-        step = replayed.steps[0]
-        tokens = step.tokens_learned - options.uptrain_tokens  # all that older manifests say
+    work = WorkFolder(plan.destination)
+    stages: Any = {} if plan.finished or options.restart else work.plan()
+    if not stages and (manifest := _made(plan, options.restart) or replayed):
+        step = manifest.steps[0]
+        trained = options.uptrain_tokens if step.training and isinstance(options, Convert) else 0
+        tokens = step.tokens_learned - trained  # all that older manifests say
         stages = step.plan or {"fit": {"tokens": tokens} if tokens > 0 else {}}
     return counts if isinstance(counts := stages.get("fit"), dict) else {}
+
+
+def _made(plan: Plan, restart: bool) -> Manifest | None:
+    """The manifest of the heads that an earlier run of this job merged."""
+    kept = [] if restart else [plan.destination.work / one for one in (CONVERTED, MODEL)]
+    paths = [one / MANIFEST for one in ([plan.destination.out] if plan.finished else kept)]
+    return next((read_manifest(one) for one in paths if one.exists()), None)
 
 
 def _with_device_budget(plan: Plan, options: Convert | Sweep, recorded: Mapping[str, Any]) -> Plan:

@@ -5,12 +5,12 @@ lazy import torch
 from gqa_convert.architectures.model import Model
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.options import Evaluate
-from gqa_convert.plan import CheckPlan, EvalLengths, from_teacher
+from gqa_convert.plan import MOST_ROWS, ROW, CheckPlan, EvalLengths, from_teacher
 from gqa_convert.planning import budgets
 from gqa_convert.planning.durations import Costs, Estimate, estimate
 
 _SAMPLED_SHARE = 0.8  # of a mixture, which is text
-_ROW, _ROWS_AT_ONCE = 256, {"cpu": 80, "cuda": 256}
+_ROWS_THAT_FIT = 256  # on a large GPU, beside a 7B model
 
 
 def _lengths(model: Model, windows: int = budgets.CHECK_WINDOWS["normal"]) -> EvalLengths:
@@ -18,9 +18,8 @@ def _lengths(model: Model, windows: int = budgets.CHECK_WINDOWS["normal"]) -> Ev
 
 
 def _sampling(costs: Costs, tokens: float, device: torch.device | None = None) -> float:
-    return costs.sampling(
-        int(tokens) // _ROW, _ROW, _ROWS_AT_ONCE[device.type if device else "cpu"]
-    )
+    at_once = min(MOST_ROWS[device.type if device else "cpu"], _ROWS_THAT_FIT)
+    return costs.sampling(int(tokens) // ROW, ROW, at_once)
 
 
 def converting(

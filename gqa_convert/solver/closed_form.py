@@ -6,6 +6,7 @@ many dimensions as the target's heads have.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from gqa_convert.solver.key_layout import KeyLayout
 from gqa_convert.solver.objective import Moments, Sensitivity
 from gqa_convert.solver.rotary_keys import FrequencyProblem, pair_dims, write_complex
 from gqa_convert.solver.shared_keys import SharedKeys
-from gqa_convert.solver.subspace import TINY, SubspaceProblem
+from gqa_convert.solver.subspace import TINY, SubspaceProblem, in_parallel
 
 # Shared keys lose about as little as keys that nothing turns, and this much of what they would
 # lose with each frequency apart.
@@ -140,10 +141,15 @@ class ClosedForm:
         into, read = self._maps_by_frequency(groups)
         yield into, read
         if keys := self._shared_keys:
-            found = [
-                keys.improved(one, self._key_mean[one], self._keys[one[:, None], one], start)
-                for one, start in zip(groups, read, strict=True)
-            ]
+
+            def improve(indices: Tensor) -> list[tuple[Tensor, Tensor]]:
+                return [
+                    keys.improved(one, self._key_mean[one], self._keys[one[:, None], one], start)
+                    for one, start in zip(groups[indices], read[indices], strict=True)
+                ]
+
+            side = groups.shape[1] * self._source.spec.head_dim
+            found = chain(*in_parallel(improve, torch.arange(len(groups)), side))
             into, read = map(torch.stack, zip(*found, strict=True))
             if into.isfinite().all() and read.isfinite().all():
                 yield into, read

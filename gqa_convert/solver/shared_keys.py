@@ -16,6 +16,7 @@ from torch import Tensor
 from gqa_convert.solver.attention import AttentionSpec
 from gqa_convert.solver.key_layout import ScoreSpec
 from gqa_convert.solver.key_use import KeyUse
+from gqa_convert.solver.rotary_keys import pair_dims
 from gqa_convert.solver.subspace import TINY
 
 _COMPLEX = torch.complex128
@@ -37,7 +38,7 @@ class Rotation:
 
     @classmethod
     def of(cls, spec: AttentionSpec, score: ScoreSpec) -> Rotation:
-        re, im = (torch.arange(spec.head_dim)[one] for one in spec.rotary_pairs())
+        re, im = pair_dims(spec, tuple(range(spec.rotary_dims // 2)))
         basis = torch.eye(spec.head_dim, dtype=_COMPLEX)
         basis[re, re] = basis[im, re] = 0.5**0.5
         basis[re, im], basis[im, im] = 0.5**0.5 * 1j, -(0.5**0.5) * 1j

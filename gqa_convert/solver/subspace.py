@@ -28,7 +28,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _in_parallel[T](solve: Callable[[Tensor], T], items: Tensor, side: int) -> list[T]:
+def in_parallel[T](solve: Callable[[Tensor], T], items: Tensor, side: int) -> list[T]:
     """`solve` of each chunk of `items`, which stand for matrices of this side."""
     chunks = items.split(max(_CHUNK // side**2, 1))
     threads = min(torch.get_num_threads(), len(chunks))
@@ -37,7 +37,7 @@ def _in_parallel[T](solve: Callable[[Tensor], T], items: Tensor, side: int) -> l
 
 
 def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    parts = _in_parallel(torch.linalg.eigh, matrices, matrices.shape[-1])
+    parts = in_parallel(torch.linalg.eigh, matrices, matrices.shape[-1])
     values, vectors = map(torch.cat, zip(*parts, strict=True))
     return values, vectors
 
@@ -85,7 +85,7 @@ class SubspaceProblem:
         A part of a group of `size` heads keeps its share, but no less than one head's numbers.
         """
         e, members = self.root.shape[-1], groups.shape[1]
-        parts = _in_parallel(lambda x: torch.linalg.eigvalsh(self._stacked(x)), groups, members * e)
+        parts = in_parallel(lambda x: torch.linalg.eigvalsh(self._stacked(x)), groups, members * e)
         values = torch.cat(parts)
         kept = max(self.kept * members // size, e)
         return values[:, :-kept].sum(1) + self.leak * values[:, -kept:-e].sum(1)
