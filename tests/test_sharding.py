@@ -29,7 +29,7 @@ from gqa_convert.training.update import Updater
 def uptrain(folder, job, out, stop_at=None):
     """Three windows a step, which two processes cannot share equally, and at last only one."""
     options = {"tokens": 22 * 64, "batch_tokens": 3 * 64, "seq_len": 64, "context": 64}
-    if job == "distill":
+    if job != "lm":
         options |= {"data": folder / "text.txt"}
     else:
         options |= {"data": folder / "chats.jsonl", "loss": "lm", "train": "all"}
@@ -39,7 +39,8 @@ def uptrain(folder, job, out, stop_at=None):
         if state.step == stop_at:
             signal.raise_signal(signal.SIGTERM)
         found = real(self, state, *rest)
-        moments = [one["exp_avg"] for one in self.adam.state.values()]
+        states = map(self.optimizers.state, self._models.trained.values())
+        moments = [one.get("exp_avg", one.get("momentum")) for one in states]
         held = sum(getattr(one, "to_local", one.detach)().numel() for one in moments)
         seen.held = held / sum(one.numel() for one in moments)
         seen.steps.append(state.step)
@@ -49,6 +50,7 @@ def uptrain(folder, job, out, stop_at=None):
     with (
         mock.patch("gqa_convert.training.trainer.has_fast_bf16", lambda _: False),
         mock.patch.object(Updater, "step", step),
+        mock.patch("gqa_convert.planning.planner._is_fitted", lambda _: job == "fine"),
     ):
         gqa_convert.uptrain(folder / "pooled", folder / out, device="cpu", max_kl=99, **options)
     return vars(seen)
@@ -61,6 +63,7 @@ def on_two_processes(folder):
     seen = {"whole": uptrain(folder, "lm", "whole")}
     with patch_environment(ACCELERATE_USE_FSDP="true"):
         seen["distill"] = uptrain(folder, "distill", "distill")
+        seen["fine"] = uptrain(folder, "fine", "fine")
         seen["one, then two"] = uptrain(folder, "lm", "one, then two")
         with pytest.raises(KeyboardInterrupt):
             uptrain(folder, "lm", "two, then one", stop_at=3 if rank else None)
@@ -80,7 +83,7 @@ def runs(tmp_path_factory):
     ]
     rows = [[{"role": role, "content": text} for role, text in one.items()] for one in turns]
     (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in rows))
-    for job in ("distill", "lm"):
+    for job in ("distill", "fine", "lm"):
         uptrain(folder, job, f"{job} on one")
     with pytest.raises(KeyboardInterrupt):
         uptrain(folder, "lm", "one, then two", stop_at=4)
@@ -102,7 +105,12 @@ def assert_same_run(ours, theirs):
 
 @pytest.mark.parametrize(
     ("name", "job", "steps", "held"),
-    [("distill", "distill", 8, 0.5), ("whole", "lm", 8, 1), ("one, then two", "lm", 3, 0.5)],
+    [
+        ("distill", "distill", 8, 0.5),
+        ("fine", "fine", 8, 0.5),
+        ("whole", "lm", 8, 1),
+        ("one, then two", "lm", 3, 0.5),
+    ],
 )
 def test_two_processes_update_as_one_does(name, job, steps, held, runs):
     assert_same_run(runs / name, runs / f"{job} on one")

@@ -81,9 +81,18 @@ def test_a_step_that_overflows_fp16_is_taken_again(text, tmp_path, out, monkeypa
     assert (scales, steps, result.training.stopped_early) == ([16, 4, 1, 1, 1], [1, 1, 1], None)
 
 
+FINE = {"train": "attention"}
+
+
 @pytest.mark.parametrize(
     ("row", "bf16", "options"),
-    [("llama", True, {}), ("mistral", False, {}), ("llama", True, {"loss": "lm", "train": "all"})],
+    [
+        ("llama", True, {}),
+        ("mistral", False, {}),
+        ("llama", True, {"loss": "lm", "train": "all"}),
+        ("llama", True, FINE),
+        ("mistral", False, FINE),
+    ],
 )
 def test_a_step_waits_for_the_gpu_once(row, bf16, options, tmp_path, out, monkeypatch):
     """Over several passes and chunks of logits, with jumps in the positions or a mask."""
@@ -91,6 +100,8 @@ def test_a_step_waits_for_the_gpu_once(row, bf16, options, tmp_path, out, monkey
     source = save_tiny(tmp_path / "source", row, torch.bfloat16, chat=True)
     gqa_convert.convert(source, pooled := tmp_path / "pooled", kv_heads=2, method="mean")
     rows = [{"messages": talk(prose(9, seed), prose(9, -seed))} for seed in range(60)]
+    if options is FINE:
+        monkeypatch.setattr("gqa_convert.planning.planner._is_fitted", lambda _: True)
     options = options | {
         "data": write_rows(tmp_path, rows),
         "seq_len": 32,
@@ -116,29 +127,6 @@ def test_lm_keeps_what_it_learned_although_that_leaves_the_teacher(llama, text, 
     assert result.training.measure == "loss"
     assert result.training.held_out_after < result.training.held_out_before
     assert result.quality.kl > 0.001
-
-
-def test_only_the_distillation_of_a_fitted_model_starts_at_a_lower_rate(
-    llama, pooled, fitted, text, out, monkeypatch
-):
-    class StartedError(Exception):
-        pass
-
-    def stop(self, job):
-        raise StartedError(job.config.rate_share)
-
-    def share(job, model, **options):
-        with pytest.raises(StartedError) as started:
-            job(model, out, data=text, restart=True, **options)
-        return started.value.args[0]
-
-    monkeypatch.setattr(trainer.Trainer, "__init__", stop)
-    low = share(gqa_convert.uptrain, fitted, tokens=1024)
-    assert low < share(gqa_convert.uptrain, pooled, tokens=1024) == 1
-    assert share(gqa_convert.uptrain, fitted, tokens=1024, loss="lm") == 1
-    both = {"kv_heads": 2, "uptrain_tokens": 1024}
-    assert share(gqa_convert.convert, llama, calibration_tokens=2048, **both) == low
-    assert share(gqa_convert.convert, llama, method="mean", **both) == 1
 
 
 def test_an_extension_learns_new_text_at_a_lower_rate_and_is_never_worse(

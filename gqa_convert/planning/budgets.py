@@ -17,8 +17,7 @@ _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
-# The rate that suits a pooled model adds more noise to a fitted one than there is left to gain.
-_FITTED_RATE_SHARE = 0.35
+_FINE_STEP_TOKENS = 2048  # Muon's own work is then a small part of a step
 _AIMED_STEPS = 2000
 _MOST_WINDOWS_PER_STEP = 128
 _SMALL_MODEL = 500 * 10**6
@@ -68,14 +67,18 @@ def plan_fit(
     return FitPlan(mixture, epochs, effort != "quick", check, windows)
 
 
-def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: int) -> int:
+def windows_per_step(
+    mixture: MixturePlan, batch_tokens: int | None, processes: int, fine: bool
+) -> int:
     usual = max(min(mixture.windows // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP), processes)
+    if fine:
+        usual = max(usual, min(_FINE_STEP_TOKENS // mixture.seq_len, mixture.windows // 32))
     return (batch_tokens or 0) // mixture.seq_len or usual
 
 
-def rate_share(tokens: int, earlier: int, fitted: bool) -> float:
+def rate_share(tokens: int, earlier: int) -> float:
     """Of distillation's default rates, after `earlier` tokens of uptraining."""
-    return tokens / (tokens + earlier) * (_FITTED_RATE_SHARE if fitted else 1)
+    return tokens / (tokens + earlier)
 
 
 def plan_mixture(

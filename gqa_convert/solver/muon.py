@@ -27,16 +27,17 @@ class Muon:
         for stack, total in zip(self._stacks, self._sums, strict=True):
             if (gradient := stack.grad) is not None:
                 total.mul_(self._momentum).add_(gradient)
-                direction = self._orthogonalised(gradient.add_(total, alpha=self._momentum))
+                direction = orthogonalised(gradient.add_(total, alpha=self._momentum), self._dtype)
                 stack.sub_(direction, alpha=rate * max(stack.shape[1:]) ** 0.5)
                 stack.grad = None
 
-    def _orthogonalised(self, stack: Tensor) -> Tensor:
-        if stack.shape[1] > stack.shape[2]:
-            return self._orthogonalised(stack.mT).mT
-        a, b, c = _POLYNOMIAL
-        stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=1e-30).to(self._dtype)
-        for _ in range(_ROUNDS):
-            gram = stack @ stack.mT
-            stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), stack, beta=a)
-        return stack
+
+def orthogonalised(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    if stack.shape[1] > stack.shape[2]:
+        return orthogonalised(stack.mT, dtype).mT
+    a, b, c = _POLYNOMIAL
+    stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=1e-30).to(dtype)
+    for _ in range(_ROUNDS):
+        gram = stack @ stack.mT
+        stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), stack, beta=a)
+    return stack

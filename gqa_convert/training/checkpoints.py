@@ -19,6 +19,7 @@ from gqa_convert.checkpoint.tensors import Checkpoint, ComputedTensor, held
 from gqa_convert.results import Quality
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
+from gqa_convert.training.optimizer import Optimizers
 from gqa_convert.training.sharding import gathered, placed_like, write_gathering
 
 LOG = "training_log.jsonl"
@@ -86,6 +87,7 @@ class TrainState:
     best_stop: float = 0.0
     suite: str | None = None  # the digest of the suite that gave `first` and the best figures
     loss_scale: float = LOSS_SCALE
+    fine: bool = False  # a run ends with the optimizer and the loss that it began with
 
     def start_from(self, first: ValidationMetrics, suite: str) -> None:
         self.first, self.suite = first, suite
@@ -149,13 +151,13 @@ def _assign(weight: Tensor, whole: Tensor) -> None:
 
 
 def save_state(
-    folder: Path, state: TrainState, models: StudentTeacher, optimizer: torch.optim.Optimizer
+    folder: Path, state: TrainState, models: StudentTeacher, optimizer: Optimizers
 ) -> None:
     tensors: dict[str, Tensor] = {}
     if state.stopped is None:  # a stopped run's weights may not be finite, and are not needed
         for name, weight in models.trained.items():
             tensors[f"weight/{name}"] = weight
-            tensors |= {f"{key}/{name}": one for key, one in optimizer.state[weight].items()}
+            tensors |= {f"{key}/{name}": one for key, one in optimizer.state(weight).items()}
     state.log_bytes = (folder / LOG).stat().st_size
     tensors[_PROGRESS] = torch.tensor(list(json.dumps(asdict(state)).encode()), dtype=torch.uint8)
     entries = {n: replace(held(x), make=partial(gathered, x)) for n, x in tensors.items()}
@@ -172,7 +174,7 @@ def read_state(folder: Path) -> TrainState | None:
     return TrainState(**values | {"first": ValidationMetrics(**values["first"])})
 
 
-def load_weights(folder: Path, models: StudentTeacher, optimizer: torch.optim.Optimizer) -> None:
+def load_weights(folder: Path, models: StudentTeacher, optimizer: Optimizers) -> None:
     """The trained weights and the optimizer's moments, as `save_state` left them."""
     entries = read_header(folder / _STATE)
     del entries[_PROGRESS]
@@ -182,4 +184,4 @@ def load_weights(folder: Path, models: StudentTeacher, optimizer: torch.optim.Op
         if kind == "weight":
             _assign(weight, entry.load())
         else:
-            optimizer.state[weight][kind] = placed_like(weight, entry.load())
+            optimizer.state(weight)[kind] = placed_like(weight, entry.load())

@@ -1,7 +1,7 @@
 """The loss of a student, against its teacher or the next token."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.hardware import upload
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.training.models import StudentTeacher
+from gqa_convert.training.state_matching import StateMatching, watching
 from gqa_convert.training.token_clipping import clipping_tokens
 
 
@@ -19,27 +20,36 @@ class TrainingLoss(nn.Module):
     """The loss of one batch. It never holds more than one chunk of logits."""
 
     def __init__(
-        self, models: StudentTeacher, recompute_above: int, clipped: Sequence[nn.Module] = ()
+        self,
+        models: StudentTeacher,
+        recompute_above: int,
+        clipped: Sequence[nn.Module] = (),
+        matches_states: bool = False,
     ) -> None:
         super().__init__()
         self._student = models.student
         self._teacher = models.teacher
         self._clipped = tuple(clipped)
         self._recompute_above = recompute_above
+        self._matches_states = matches_states
 
     def forward(self, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
-        """Returns a scalar with the gradient of `scale` times the summed loss, and that sum."""
+        """Returns a scalar with the gradient of `scale` times the summed loss, and that sum.
+
+        The sum leaves out the loss on hidden states.
+        """
         if batch.mask is not None and not batch.scored:
             # Data parallelism still needs a gradient for every weight, and two tokens give one.
             surrogate, loss = self.forward(Batch(batch.tokens[:1, :2]), 0.0)
             return surrogate, torch.zeros_like(loss)
-        with torch.no_grad():
+        matching = StateMatching()
+        with torch.no_grad(), self._watching(self._teacher, matching.keep):
             wanted = (
                 _predicting(self._teacher, batch, False)
                 if self._teacher
                 else _scored(batch.tokens[:, 1:], batch)
             )
-        with clipping_tokens(self._clipped):
+        with clipping_tokens(self._clipped), self._watching(self._student, matching.compare):
             hidden = _predicting(self._student, batch, batch.tokens.numel() > self._recompute_above)
         total, rows = torch.zeros((), device=self._student.device), chunk_rows(self._student)
         # Looked up for each batch, since FSDP puts gathered weights in the place of its shards.
@@ -56,7 +66,13 @@ class TrainingLoss(nn.Module):
         # One backward pass through this applies every chunk's gradient, as data parallelism needs.
         pairs = [(hidden, torch.cat(inner)), *outer.items()]
         terms = [(one.float() * gradient).sum().to(total.device) for one, gradient in pairs]
+        terms += [one.to(total.device) for one in matching.surrogates]
         return torch.stack(terms).sum() * scale, total
+
+    def _watching(
+        self, network: LazyModel | None, take: Callable[[Tensor], None]
+    ) -> AbstractContextManager[None]:
+        return watching(network.blocks, take) if network and self._matches_states else nullcontext()
 
     def _chunk(
         self, hidden: Tensor, target: Tensor, weights: Sequence[Tensor]

@@ -1,28 +1,70 @@
-"""Adam, with a rate for each weight, and the schedule of those rates."""
+"""Which optimizer moves each weight, at what rate, and the schedule of those rates."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.solver.refine import rate_factor
+from gqa_convert.training.muon import Matrix, WhitenedMuon
 from gqa_convert.training.sharding import gathered
 
 # Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
 # output sums one such move for each input, so the share is this number over the width.
 _RELATIVE_RATE = 1.0
+_FINE_SHARE = 0.35  # of Adam's rates, beside Muon
+_MUON_RATE, _MUON_POWER = 0.03, 0.5
 _WARM_UP_STEPS = 10  # Adam's first moves are its largest, and can wipe out retrieval
 _RATES_PER_DOUBLING = 2  # weights of one rate and device share one launch of the fused kernel
 
 
-def make_adam(
-    weights: dict[str, nn.Parameter], spec: ModelSpec, rate: float | None, share: float
+class Optimizers:
+    """Muon for the given matrices, and Adam for all other weights."""
+
+    def __init__(
+        self,
+        weights: Iterable[nn.Parameter],
+        matrices: Sequence[Matrix],
+        spec: ModelSpec,
+        rate: float | None,
+        share: float,
+    ) -> None:
+        """`rate` is one peak rate for Adam's weights. Without it, each gets `share` of its own."""
+        taken = {one.weight for one in matrices}
+        self._parts: list[torch.optim.Optimizer] = []
+        if rest := [one for one in weights if one not in taken]:
+            self._parts.append(_adam(rest, spec, rate, share * (_FINE_SHARE if taken else 1)))
+        if matrices:
+            self._parts.append(
+                WhitenedMuon(matrices, share * _MUON_RATE / spec.hidden**_MUON_POWER)
+            )
+        self._groups = [(part, group) for part in self._parts for group in part.param_groups]
+        self._owners = {one: part for part, group in self._groups for one in group["params"]}
+
+    def state(self, weight: Tensor) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = self._owners[weight].state[weight]
+        return found
+
+    def step(self, step: int, steps: int) -> None:
+        factor = min(rate_factor(step, steps), (step + 1) / _WARM_UP_STEPS)
+        for _, group in self._groups:
+            group["lr"] = group["peak"] * factor
+        for part in self._parts:
+            part.step()
+
+    def zero_grad(self) -> None:
+        for part in self._parts:
+            part.zero_grad()
+
+
+def _adam(
+    weights: Iterable[nn.Parameter], spec: ModelSpec, rate: float | None, share: float
 ) -> torch.optim.Adam:
-    """`rate` is one peak rate for all weights. Without it, each gets `share` of its own."""
     groups: dict[tuple[float, torch.device], list[nn.Parameter]] = defaultdict(list)
-    for weight in weights.values():
+    for weight in weights:
         groups[
             rate or share * _rounded(_rate(gathered(weight), spec.hidden)), weight.device
         ].append(weight)
@@ -32,12 +74,6 @@ def make_adam(
         eps=1e-10,
         fused=True,
     )
-
-
-def set_rates(adam: torch.optim.Adam, step: int, steps: int) -> None:
-    factor = min(rate_factor(step, steps), (step + 1) / _WARM_UP_STEPS)
-    for group in adam.param_groups:
-        group["lr"] = group["peak"] * factor
 
 
 def clip_gradients(weights: list[nn.Parameter], divisor: float) -> Tensor:

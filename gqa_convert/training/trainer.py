@@ -54,11 +54,11 @@ class Trainer:
         elif in_fp32 and has_fast_bf16(device):
             use_bf16_matmuls(models, probe)
         self.accelerator = make_accelerator(job)
-        self.updater = Updater(job, models, self.accelerator, probe)
-        self.adam = self.updater.adam
         saved = checkpoints.read_state(job.folder)
         self.fresh = saved is None
-        self.state = saved or checkpoints.TrainState(config.windows_per_step)
+        self.state = saved or checkpoints.TrainState(config.windows_per_step, fine=config.fine)
+        with _fast_products(device):
+            self.updater = Updater(job, models, self.accelerator, probe, self.state.fine)
         self.steps = job.dataset.plan.steps(self.state.windows_per_step)
         self.teacher_hidden: list[torch.Tensor] = []
         # A held-out loss and a held-out KL of the same text cannot be compared.
@@ -77,7 +77,7 @@ class Trainer:
                 if best:
                     checkpoints.load_best(folder, best, self.models)
                     state.take_if_best(best, self.measure())
-            checkpoints.load_weights(folder, self.models, self.adam)
+            checkpoints.load_weights(folder, self.models, self.updater.optimizers)
             # No validation is left to judge the last state of a run that has ended.
             if stale and state.stopped is None and state.step == self.steps != best:
                 self._keep_if_best(self.measure())
@@ -118,7 +118,9 @@ class Trainer:
                 # Several processes must agree, which they do at their next step.
                 stopping |= stop.is_set() and accelerator.num_processes == 1
                 if due or overdue or stopping or state.stopped:
-                    checkpoints.save_state(self.job.folder, state, self.models, self.adam)
+                    checkpoints.save_state(
+                        self.job.folder, state, self.models, self.updater.optimizers
+                    )
                     saved = time.monotonic()
                 if stopping:
                     accelerator.wait_for_everyone()

@@ -9,37 +9,68 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
+from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.runtime.activations import Batch, like_batches, stacked
+from gqa_convert.solver.objective import working_dtype
 from gqa_convert.training.checkpoints import LOSS_SCALE, TrainState
 from gqa_convert.training.job import TrainJob
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.models import StudentTeacher, kept_per_token
-from gqa_convert.training.optimizer import clip_gradients, make_adam, set_rates
+from gqa_convert.training.muon import Matrix, matrices
+from gqa_convert.training.optimizer import Optimizers, clip_gradients
 from gqa_convert.training.precision import autocast
 from gqa_convert.training.token_clipping import clipped_modules
+from gqa_convert.training.whitening import input_sums, projections
 
+_WHITENING_TOKENS = 4096
 _LEAST_LOSS_SCALE = 2**-10
 _STEPS_PER_DOUBLING = 100  # of the loss scale, after an overflow has lowered it
 
 
 class Updater:
     def __init__(
-        self, job: TrainJob, models: StudentTeacher, accelerator: Accelerator, probe: Tensor
+        self,
+        job: TrainJob,
+        models: StudentTeacher,
+        accelerator: Accelerator,
+        probe: Tensor,
+        fine: bool,
     ) -> None:
         config, spec, student = job.config, job.student.spec, models.student
         self._dataset, self._models, self._accelerator = job.dataset, models, accelerator
-        self.adam = make_adam(models.trained, spec, config.learning_rate, config.rate_share)
+        self.optimizers = Optimizers(
+            models.trained.values(),
+            self._whitened_matrices(spec) if fine else [],
+            spec,
+            config.learning_rate,
+            config.rate_share,
+        )
         with autocast(student):
             kept = models.root(partial(kept_per_token, student, probe))
+        kept += fine * 4 * spec.layers * spec.hidden  # the gradients of the hidden states
         [kept] = broadcast_object_list([kept])  # all have to count the same passes
         # A CPU gains nothing from more than one window at a time.
         on_cpu = student.device.type == "cpu"
         self._batch_tokens = 0 if on_cpu else config.activations.batch_tokens(kept)
         longest = max(config.activations.longest_kept(kept), self._batch_tokens)
         clipped = clipped_modules(student.blocks, spec.family) if models.teacher else []
-        self._loss = TrainingLoss(models, longest, clipped)
+        self._loss = TrainingLoss(models, longest, clipped, fine)
         self._sharded = config.sharded
         self._parallel = models.root if config.sharded else accelerator.prepare(models.root)
+
+    def _whitened_matrices(self, spec: ModelSpec) -> list[Matrix]:
+        """From the run's first windows and its input's weights, so a resumed run finds the same."""
+        student, data = self._models.student, self._dataset
+        groups = projections(student.blocks, spec.family)
+        count = -(-_WHITENING_TOKENS // data.plan.seq_len)
+        batches = [data[index] for index in data.indices("T")[:count]]
+        sums = self._models.root(partial(input_sums, student, [one[0] for one in groups], batches))
+        dtype = working_dtype(student.dtype)
+        return [
+            matrix
+            for layers, one in zip(groups, sums, strict=True)
+            for matrix in matrices(layers, one.moments(self._accelerator), dtype)
+        ]
 
     def step(
         self, state: TrainState, steps: int, requests: list[bool]
@@ -59,9 +90,8 @@ class Updater:
             # fp16 overflows now and then, and no window may be skipped for it.
             state.loss_scale /= 4
         if math.isfinite(loss):
-            set_rates(self.adam, state.step, steps)
-            self.adam.step()
-        self.adam.zero_grad()
+            self.optimizers.step(state.step, steps)
+        self.optimizers.zero_grad()
         tokens = sum(batch.tokens.numel() for batch in batches)
         state.step, state.tokens = state.step + 1, state.tokens + tokens
         if state.step % _STEPS_PER_DOUBLING == 0:
@@ -71,7 +101,7 @@ class Updater:
     def _gradients(self, batches: list[Batch], scale: float) -> Tensor:
         """Leaves the clipped gradient of the mean loss, which is NaN if that is not finite."""
         accelerator, passes = self._accelerator, self._passes(batches)
-        self.adam.zero_grad()
+        self.optimizers.zero_grad()
         total = torch.zeros((), device=accelerator.device)
         for batch in passes:
             # To put off the sum over processes, each would have to keep whole gradients.

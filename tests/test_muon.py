@@ -1,0 +1,121 @@
+"""Distilling a fitted model: whitened Muon, and the loss on hidden states."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_training import pair_of
+from test_work import Interrupter
+from tiny import same_weights, save_tiny, some_tokens
+
+import gqa_convert
+from gqa_convert.runtime.activations import Batch
+from gqa_convert.solver.objective import Moments
+from gqa_convert.training import trainer
+from gqa_convert.training.loss import TrainingLoss
+from gqa_convert.training.muon import WhitenedMuon, matrices
+from gqa_convert.training.whitening import whitener
+
+
+def moments_of(inputs):
+    return Moments(inputs.mean(0), inputs.T.cov())
+
+
+def uneven_inputs(seed, width=24):
+    torch.manual_seed(seed)
+    return torch.randn(2000, width) * torch.logspace(-0.5, 0.5, width) @ torch.randn(width, width)
+
+
+def stepped(layer, inputs, targets, rate):
+    [matrix] = matrices([layer], moments_of(inputs), torch.float32)
+    muon = WhitenedMuon([matrix], rate)
+    muon.param_groups[0]["lr"] = rate
+    (layer(inputs) - targets).square().sum().backward()
+    muon.step()
+    return layer(inputs).detach()
+
+
+@given(st.integers(0, 99), st.sampled_from([1e-3, 1, 1e3]), st.sampled_from([1e-3, 1, 1e3]))
+def test_a_step_moves_the_outputs_downhill_by_its_rate_at_any_scale(seed, of_inputs, of_weights):
+    inputs, layer = uneven_inputs(seed) * of_inputs, torch.nn.Linear(24, 40, bias=False)
+    layer.weight.data *= of_weights
+    before = layer(inputs).detach()
+    targets = before + before.std() * torch.randn_like(before)
+    after = stepped(layer, inputs, targets, 1e-3)
+    assert 0.5e-3 < (after - before).std() / before.std() < 2e-3
+    assert (after - targets).norm() < (before - targets).norm()
+
+
+@given(st.integers(0, 99))
+def test_a_large_mean_of_the_inputs_does_not_amplify_a_step(seed):
+    moments = moments_of(uneven_inputs(seed) + 20)
+    assert moments.mean.norm() > 2 * moments.covariance.trace().sqrt()
+    assert (whitener(moments) @ moments.mean).norm() < 0.5
+
+
+@pytest.mark.parametrize("value", [0, 3, torch.inf])
+def test_inputs_without_spread_raise_nothing(value):
+    found = whitener(moments_of(torch.full((9, 4), float(value))))
+    assert found.isfinite().all() or value == torch.inf
+
+
+@pytest.mark.parametrize("recompute_above", [0, 999])
+def test_hidden_states_add_the_gradient_of_their_relative_error(recompute_above, tmp_path, out):
+    source, tokens = save_tiny(tmp_path / "source", "llama/biased"), some_tokens(2, 30)
+    gqa_convert.convert(source, out, kv_heads=2, method="mean")
+    pair = pair_of(out, source, "attention")
+    weights = list(pair.trained.values())
+    (both, loss), (plain, kl) = (
+        TrainingLoss(pair, recompute_above, matches_states=one)(Batch(tokens), 3)
+        for one in (True, False)
+    )
+    assert loss == kl
+    (both - plain).backward()
+
+    def states(network):
+        found = []
+        for block in network.blocks:
+            block.register_forward_hook(lambda *args: found.append(args[2]), prepend=True)
+        network.final_hidden(tokens, None)
+        return torch.stack(found)
+
+    ours, theirs = states(pair.student), states(pair.teacher)
+    spread = (theirs - theirs[:, :, 1:].mean(2, keepdim=True)).square() + 1e-3 * theirs.square()
+    errors = (ours - theirs).square().sum(-1) / spread.sum(-1)
+    expected = torch.autograd.grad(3 * 10 * errors.mean(0).sum(), weights)
+    torch.testing.assert_close([one.grad for one in weights], list(expected), atol=1e-2, rtol=1e-3)
+
+
+def test_only_the_distillation_of_a_fitted_model_at_the_default_rate_uses_them(
+    llama, pooled, fitted, text, out, monkeypatch
+):
+    class StartedError(Exception):
+        pass
+
+    def stop(self, job):
+        raise StartedError(job.config.fine)
+
+    def fine(job, model, **options):
+        with pytest.raises(StartedError) as started:
+            job(model, out, data=text, restart=True, **options)
+        return started.value.args[0]
+
+    monkeypatch.setattr(trainer.Trainer, "__init__", stop)
+    assert fine(gqa_convert.uptrain, fitted, tokens=1024)
+    assert not fine(gqa_convert.uptrain, pooled, tokens=1024)
+    assert not fine(gqa_convert.uptrain, fitted, tokens=1024, loss="lm")
+    assert not fine(gqa_convert.uptrain, fitted, tokens=1024, learning_rate=1e-4)
+    both = {"kv_heads": 2, "uptrain_tokens": 1024}
+    assert fine(gqa_convert.convert, llama, calibration_tokens=2048, **both)
+    assert not fine(gqa_convert.convert, llama, method="mean", **both)
+
+
+@pytest.mark.parametrize("train", ["attention", "all"])
+def test_a_run_gains_and_resumes_to_the_same_weights(train, fitted, text, out, tmp_path):
+    options = {"tokens": 8192, "data": text, "train": train}
+    whole = gqa_convert.uptrain(fitted, tmp_path / "whole", **options).training
+    assert whole.best_step == whole.steps
+    with pytest.raises(KeyboardInterrupt), gqa_convert.listening(Interrupter("Uptraining", 0.7)):
+        gqa_convert.uptrain(fitted, out, **options)
+    gqa_convert.uptrain(fitted, out, **options)
+    assert same_weights(out, tmp_path / "whole")
