@@ -1,4 +1,4 @@
-"""Distilling a fitted model: whitened Muon, and the loss on hidden states."""
+"""Distilling a fitted model: Muon, and the loss on hidden states."""
 
 import pytest
 import torch
@@ -10,15 +10,9 @@ from tiny import same_weights, save_tiny, some_tokens
 
 import gqa_convert
 from gqa_convert.runtime.activations import Batch
-from gqa_convert.solver.objective import Moments
 from gqa_convert.training import trainer
 from gqa_convert.training.loss import TrainingLoss
-from gqa_convert.training.muon import WhitenedMuon, matrices
-from gqa_convert.training.whitening import whitener
-
-
-def moments_of(inputs):
-    return Moments(inputs.mean(0), inputs.T.cov())
+from gqa_convert.training.muon import BlockMuon, step_unit
 
 
 def uneven_inputs(seed, width=24):
@@ -27,8 +21,8 @@ def uneven_inputs(seed, width=24):
 
 
 def stepped(layer, inputs, targets, rate):
-    [matrix] = matrices([layer], moments_of(inputs), torch.float32)
-    muon = WhitenedMuon([matrix], rate)
+    unit = step_unit(inputs.var(0), layer(inputs).detach().var(0))
+    muon = BlockMuon({layer.weight: unit}, rate, torch.float32)
     muon.param_groups[0]["lr"] = rate
     (layer(inputs) - targets).square().sum().backward()
     muon.step()
@@ -46,17 +40,20 @@ def test_a_step_moves_the_outputs_downhill_by_its_rate_at_any_scale(seed, of_inp
     assert (after - targets).norm() < (before - targets).norm()
 
 
-@given(st.integers(0, 99))
-def test_a_large_mean_of_the_inputs_does_not_amplify_a_step(seed):
-    moments = moments_of(uneven_inputs(seed) + 20)
-    assert moments.mean.norm() > 2 * moments.covariance.trace().sqrt()
-    assert (whitener(moments) @ moments.mean).norm() < 0.5
+def test_weights_that_no_input_reaches_do_not_enlarge_a_step():
+    inputs, moves = uneven_inputs(0), []
+    inputs[:, 0] = 0
+    for size in (0, 1000):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(24, 40)
+        layer.weight.data[:, 0] = size
+        moves.append(stepped(layer, inputs, 0, 0.01))
+    torch.testing.assert_close(*moves)
 
 
-@pytest.mark.parametrize("value", [0, 3, torch.inf])
-def test_inputs_without_spread_raise_nothing(value):
-    found = whitener(moments_of(torch.full((9, 4), float(value))))
-    assert found.isfinite().all() or value == torch.inf
+def test_a_layer_without_variance_stays_as_it_is():
+    layer, inputs = torch.nn.Linear(24, 40), torch.zeros(9, 24)
+    assert torch.equal(layer(inputs), stepped(layer, inputs, 1, 0.01))
 
 
 @pytest.mark.parametrize("recompute_above", [0, 999])

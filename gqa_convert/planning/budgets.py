@@ -17,7 +17,6 @@ _BUDGETS: dict[Effort, tuple[tuple[int, int], tuple[int, int]]] = {
     "thorough": ((262_144, 3), (262_144, 2)),
 }
 CHECK_WINDOWS: dict[Effort, int] = {"quick": 2, "normal": 4, "thorough": 16}
-_FINE_STEP_TOKENS = 2048  # Muon's own work is then a small part of a step
 _AIMED_STEPS = 2000
 _MOST_WINDOWS_PER_STEP = 128
 _SMALL_MODEL = 500 * 10**6
@@ -67,12 +66,8 @@ def plan_fit(
     return FitPlan(mixture, epochs, effort != "quick", check, windows)
 
 
-def windows_per_step(
-    mixture: MixturePlan, batch_tokens: int | None, processes: int, fine: bool
-) -> int:
+def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: int) -> int:
     usual = max(min(mixture.windows // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP), processes)
-    if fine:
-        usual = max(usual, min(_FINE_STEP_TOKENS // mixture.seq_len, mixture.windows // 32))
     return (batch_tokens or 0) // mixture.seq_len or usual
 
 

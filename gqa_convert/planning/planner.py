@@ -334,7 +334,7 @@ def _with_distill(
         learning_rate=options.learning_rate,
         rate_share=budgets.rate_share(tokens, earlier) if distills else 1,
         fine=fine,
-        windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes(), fine),
+        windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes()),
         tracker=options.tracker,
         device=device,
         weight_share=weight_share,

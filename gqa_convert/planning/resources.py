@@ -121,9 +121,8 @@ def training_needs(
     total = model.parameters + added_parameters(model.spec, student)
     trained = total if train == "all" else student.attention_parameters * layers
     whole = _TRAINING_BYTES + (teacher.parameters if teacher else total - trained) * size
-    # Masters, gradients and two moments in fp32. Muon has one moment, and its inputs' whiteners.
+    # Masters, gradients and two moments in fp32, of which Muon needs only one.
     state = 16 * trained - fine * 4 * student.attention_parameters * layers
-    whole += fine * 4 * layers * (student.hidden**2 + (student.heads * student.head_dim) ** 2)
     # Autocast makes a rounded copy, and data parallelism holds the gradients twice.
     weights = whole + state + trained * (size % 4 + 4 * launched())
     per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size

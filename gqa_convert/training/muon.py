@@ -1,63 +1,84 @@
-"""Muon on whitened inputs, for the attention matrices of a model that is close to its teacher.
+"""Muon for the attention matrices of a model that is close to its teacher.
 
 There Adam spends its steps on a few sharp directions, and stirs up as much error as it removes.
+Whitening the inputs as well, as the fit does, gains nothing more.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
+from gqa_convert.architectures.family import Family
+from gqa_convert.runtime.activations import Batch
+from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.solver.muon import orthogonalised
-from gqa_convert.solver.objective import Moments
 from gqa_convert.solver.subspace import TINY
+from gqa_convert.training.precision import autocast
 from gqa_convert.training.sharding import gathered, placed_like
-from gqa_convert.training.whitening import whitener
 
 _MOMENTUM = 0.8
 _BLOCK_ROWS = 128  # to orthogonalise whole matrices would take longer than the backward pass
-_ROW_POWER = 0.25
 
 
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor
-    whitener: Tensor
-    unit: Tensor  # (blocks, 1, 1): the spread of each block's outputs
+def projections(blocks: nn.ModuleList, family: Family) -> list[nn.Linear]:
+    children = (one for block in blocks for one in block.get_submodule(family.attention).children())
+    return [one for one in children if isinstance(one, nn.Linear)]
 
 
-def matrices(layers: Sequence[nn.Linear], moments: Moments, dtype: torch.dtype) -> list[Matrix]:
-    """Of layers that read one input. `dtype` is that of the steps, which need little precision."""
-    shared, found = whitener(moments).to(dtype), []
-    for layer in layers:
-        rows = gathered(layer.weight)
-        variances = (rows @ moments.covariance * rows).sum(1).clamp_min(0)
-        blocks = variances.view(-1, math.gcd(len(rows), _BLOCK_ROWS), 1).mean(1, keepdim=True)
-        # Halfway to the common size, so that a quiet head can grow.
-        unit = (blocks / (blocks.mean() + TINY)) ** _ROW_POWER * blocks.mean().sqrt()
-        found.append(Matrix(layer.weight, shared, unit))
-    return found
+@torch.no_grad()
+def step_units(
+    network: LazyModel, layers: Sequence[nn.Linear], batches: Iterable[Batch]
+) -> list[Tensor]:
+    """Each layer's `step_unit` on this text."""
+    variances: dict[nn.Module, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def note(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        # A window's first token is a sink, whose states are unlike all others.
+        inputs, outputs = (one[:, 1:].flatten(0, -2).float().var(0) for one in (args[0], output))
+        variances[layer].append((inputs, outputs))
+
+    with autocast(network), ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(note))
+        for batch in batches:
+            network.final_hidden(batch.tokens, batch.positions)
+    return [
+        step_unit(*(torch.stack(one).mean(0) for one in zip(*variances[layer], strict=True)))
+        for layer in layers
+    ]
 
 
-class WhitenedMuon(torch.optim.Optimizer):
-    def __init__(self, matrices: Sequence[Matrix], peak: float) -> None:
-        """A step at the rate r moves a layer's outputs by about r times their spread."""
-        super().__init__([one.weight for one in matrices], {"peak": peak})
-        self._matrices = matrices
+def step_unit(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """(blocks, 1, 1): the size of random weights that would give these variances of a layer.
+
+    The weights' own size says less, as a fit leaves large ones in directions that no input takes.
+    """
+    blocks = outputs.view(-1, math.gcd(len(outputs), _BLOCK_ROWS), 1).mean(1, keepdim=True)
+    # Halfway to the common size, so that a quiet head can grow.
+    return (blocks.sqrt() * blocks.mean().sqrt() / (inputs.sum() + TINY)).sqrt()
+
+
+class BlockMuon(torch.optim.Optimizer):
+    """Orthogonalises each block of a matrix's rows, and moves it by about the rate in its unit."""
+
+    def __init__(self, units: Mapping[Tensor, Tensor], peak: float, dtype: torch.dtype) -> None:
+        """`dtype` is that of the steps, which need little precision."""
+        super().__init__(list(units), {"peak": peak})
+        self._units, self._dtype = units, dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for one in self._matrices:
-            if (gradient := one.weight.grad) is None:
+        for weight, unit in self._units.items():
+            if (gradient := weight.grad) is None:
                 continue
-            state = self.state[one.weight]
-            if not state:
+            if not (state := self.state[weight]):
                 state["momentum"] = torch.zeros_like(gradient)
             average = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-            direction = gathered(gradient.lerp_(average, _MOMENTUM)).to(one.whitener.dtype)
-            blocks = (direction @ one.whitener).unflatten(0, (len(one.unit), -1))
-            move = orthogonalised(blocks, blocks.dtype) @ one.whitener * one.unit
+            blocks = gathered(gradient.lerp_(average, _MOMENTUM)).unflatten(0, (len(unit), -1))
+            move = (orthogonalised(blocks, self._dtype) * unit).flatten(0, 1)
             size = self.param_groups[0]["lr"] * max(blocks.shape[1:]) ** 0.5
-            one.weight.sub_(placed_like(one.weight, move.flatten(0, 1)), alpha=size)
+            weight.sub_(placed_like(weight, move), alpha=size)

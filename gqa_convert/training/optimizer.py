@@ -2,45 +2,46 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from gqa_convert.architectures.spec import ModelSpec
+from gqa_convert.solver.objective import working_dtype
 from gqa_convert.solver.refine import rate_factor
-from gqa_convert.training.muon import Matrix, WhitenedMuon
+from gqa_convert.training.models import StudentTeacher
+from gqa_convert.training.muon import BlockMuon
 from gqa_convert.training.sharding import gathered
 
 # Adam moves each weight by about the rate, so the rate is a share of the weights' size. A layer's
 # output sums one such move for each input, so the share is this number over the width.
 _RELATIVE_RATE = 1.0
-_FINE_SHARE = 0.35  # of Adam's rates, beside Muon
-_MUON_RATE, _MUON_POWER = 0.03, 0.5
+# The rate that suits a pooled model adds more noise to a fitted one than there is left to gain.
+_FINE_SHARE = 0.35
 _WARM_UP_STEPS = 10  # Adam's first moves are its largest, and can wipe out retrieval
 _RATES_PER_DOUBLING = 2  # weights of one rate and device share one launch of the fused kernel
 
 
 class Optimizers:
-    """Muon for the given matrices, and Adam for all other weights."""
+    """Muon for the matrices that have `units`, and Adam for all other weights."""
 
     def __init__(
         self,
-        weights: Iterable[nn.Parameter],
-        matrices: Sequence[Matrix],
+        models: StudentTeacher,
+        units: Mapping[Tensor, Tensor],
         spec: ModelSpec,
         rate: float | None,
         share: float,
     ) -> None:
         """`rate` is one peak rate for Adam's weights. Without it, each gets `share` of its own."""
-        taken = {one.weight for one in matrices}
+        share *= _FINE_SHARE if units else 1
         self._parts: list[torch.optim.Optimizer] = []
-        if rest := [one for one in weights if one not in taken]:
-            self._parts.append(_adam(rest, spec, rate, share * (_FINE_SHARE if taken else 1)))
-        if matrices:
-            self._parts.append(
-                WhitenedMuon(matrices, share * _MUON_RATE / spec.hidden**_MUON_POWER)
-            )
+        if rest := [one for one in models.trained.values() if one not in units]:
+            self._parts.append(_adam(rest, spec, rate, share))
+        if units:
+            peak, dtype = share * _RELATIVE_RATE / spec.hidden, working_dtype(models.student.dtype)
+            self._parts.append(BlockMuon(units, peak, dtype))
         self._groups = [(part, group) for part in self._parts for group in part.param_groups]
         self._owners = {one: part for part, group in self._groups for one in group["params"]}
 

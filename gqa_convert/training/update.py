@@ -11,18 +11,16 @@ from torch import Tensor
 
 from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.runtime.activations import Batch, like_batches, stacked
-from gqa_convert.solver.objective import working_dtype
 from gqa_convert.training.checkpoints import LOSS_SCALE, TrainState
 from gqa_convert.training.job import TrainJob
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.models import StudentTeacher, kept_per_token
-from gqa_convert.training.muon import Matrix, matrices
+from gqa_convert.training.muon import projections, step_units
 from gqa_convert.training.optimizer import Optimizers, clip_gradients
 from gqa_convert.training.precision import autocast
 from gqa_convert.training.token_clipping import clipped_modules
-from gqa_convert.training.whitening import input_sums, projections
 
-_WHITENING_TOKENS = 4096
+_UNIT_TOKENS = 2048
 _LEAST_LOSS_SCALE = 2**-10
 _STEPS_PER_DOUBLING = 100  # of the loss scale, after an overflow has lowered it
 
@@ -38,13 +36,8 @@ class Updater:
     ) -> None:
         config, spec, student = job.config, job.student.spec, models.student
         self._dataset, self._models, self._accelerator = job.dataset, models, accelerator
-        self.optimizers = Optimizers(
-            models.trained.values(),
-            self._whitened_matrices(spec) if fine else [],
-            spec,
-            config.learning_rate,
-            config.rate_share,
-        )
+        units = self._step_units(spec) if fine else {}
+        self.optimizers = Optimizers(models, units, spec, config.learning_rate, config.rate_share)
         with autocast(student):
             kept = models.root(partial(kept_per_token, student, probe))
         kept += fine * 4 * spec.layers * spec.hidden  # the gradients of the hidden states
@@ -58,19 +51,18 @@ class Updater:
         self._sharded = config.sharded
         self._parallel = models.root if config.sharded else accelerator.prepare(models.root)
 
-    def _whitened_matrices(self, spec: ModelSpec) -> list[Matrix]:
+    def _step_units(self, spec: ModelSpec) -> dict[Tensor, Tensor]:
         """From the run's first windows and its input's weights, so a resumed run finds the same."""
         student, data = self._models.student, self._dataset
-        groups = projections(student.blocks, spec.family)
-        count = -(-_WHITENING_TOKENS // data.plan.seq_len)
+        layers = projections(student.blocks, spec.family)
+        count = math.ceil(_UNIT_TOKENS / data.plan.seq_len)
         batches = [data[index] for index in data.indices("T")[:count]]
-        sums = self._models.root(partial(input_sums, student, [one[0] for one in groups], batches))
-        dtype = working_dtype(student.dtype)
-        return [
-            matrix
-            for layers, one in zip(groups, sums, strict=True)
-            for matrix in matrices(layers, one.moments(self._accelerator), dtype)
-        ]
+        units = self._models.root(partial(step_units, student, layers, batches))
+        # Processes that differed in the last digit would drift apart.
+        return {
+            layer.weight: self._accelerator.reduce(unit, "mean")
+            for layer, unit in zip(layers, units, strict=True)
+        }
 
     def step(
         self, state: TrainState, steps: int, requests: list[bool]
