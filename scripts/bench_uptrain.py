@@ -9,6 +9,7 @@ Usage: bench_uptrain.py WIKI_FOLDER SCRATCH_FOLDER PART [ARGUMENT ...], where PA
   paper                                     runs the GQA paper's recipe
 
 FITTED is a conversion of pythia-160m, such as SCRATCH/pythia-3x128.work/model from bench_fit.py.
+For `release` it can be of any model on the Hub.
 """
 
 import json
@@ -57,19 +58,20 @@ def recipe(path, *tasks):
 def release(fitted, checkout):
     """Both start from the weights alone, as an older release cannot read every manifest."""
     start, runs = scratch / "start", {}
+    teacher = json.loads(Path(fitted, "gqa_convert.json").read_text())["source"]["name"]
     ignored = shutil.ignore_patterns("gqa_convert.json")
     shutil.copytree(fitted, start, ignore=ignored, dirs_exist_ok=True)
     models = [start]
     for tree, tokens in ((Path(__file__).parents[1], "65k"), (Path(checkout), "200k")):
         models.append(scratch / f"after-{tokens}")
         command = ("env", f"PYTHONPATH={tree.resolve()}", sys.executable, "-P", "-m", "gqa_convert")
-        words = ("uptrain", start, models[-1], "--tokens", tokens, "--teacher", PYTHIA)
+        words = ("uptrain", start, models[-1], "--tokens", tokens, "--teacher", teacher)
         runs[tokens] = timed(*command, *words, *FLAGS)
         report(f"{tree}, {tokens} tokens", runs[tokens])
     report("share of its time", f"{runs['65k'].seconds / runs['200k'].seconds:.2f}", "0.5")
     for model in models:
         words = ("--data", valid, "--windows", 16, "--seq-len", 512, "--context", 2048)
-        result = cli("eval", model, "--reference", PYTHIA, *words).result
+        result = cli("eval", model, "--reference", teacher, *words).result
         report(model.name, {name: round(result[name], 4) for name in ("kl", "needle_accuracy")})
 
 
