@@ -90,21 +90,21 @@ def test_only_the_distillation_of_a_fitted_model_at_the_default_rate_uses_them(
         pass
 
     def stop(self, job):
-        raise StartedError(job.config.fine)
+        raise StartedError(job.config.after_fit)
 
-    def fine(job, model, **options):
+    def after_fit(job, model, **options):
         with pytest.raises(StartedError) as started:
             job(model, out, data=text, restart=True, **options)
         return started.value.args[0]
 
     monkeypatch.setattr(trainer.Trainer, "__init__", stop)
-    assert fine(gqa_convert.uptrain, fitted, tokens=1024)
-    assert not fine(gqa_convert.uptrain, pooled, tokens=1024)
-    assert not fine(gqa_convert.uptrain, fitted, tokens=1024, loss="lm")
-    assert not fine(gqa_convert.uptrain, fitted, tokens=1024, learning_rate=1e-4)
+    assert after_fit(gqa_convert.uptrain, fitted, tokens=1024)
+    assert not after_fit(gqa_convert.uptrain, pooled, tokens=1024)
+    assert not after_fit(gqa_convert.uptrain, fitted, tokens=1024, loss="lm")
+    assert not after_fit(gqa_convert.uptrain, fitted, tokens=1024, learning_rate=1e-4)
     both = {"kv_heads": 2, "uptrain_tokens": 1024}
-    assert fine(gqa_convert.convert, llama, calibration_tokens=2048, **both)
-    assert not fine(gqa_convert.convert, llama, method="mean", **both)
+    assert after_fit(gqa_convert.convert, llama, calibration_tokens=2048, **both)
+    assert not after_fit(gqa_convert.convert, llama, method="mean", **both)
 
 
 @pytest.mark.parametrize("train", ["attention", "all"])

@@ -50,7 +50,7 @@ def uptrain(folder, job, out, stop_at=None):
     with (
         mock.patch("gqa_convert.training.trainer.has_fast_bf16", lambda _: False),
         mock.patch.object(Updater, "step", step),
-        mock.patch("gqa_convert.planning.planner._is_fitted", lambda _: job == "fine"),
+        mock.patch("gqa_convert.planning.planner._is_fitted", lambda _: job == "muon"),
     ):
         gqa_convert.uptrain(folder / "pooled", folder / out, device="cpu", max_kl=99, **options)
     return vars(seen)
@@ -63,7 +63,7 @@ def on_two_processes(folder):
     seen = {"whole": uptrain(folder, "lm", "whole")}
     with patch_environment(ACCELERATE_USE_FSDP="true"):
         seen["distill"] = uptrain(folder, "distill", "distill")
-        seen["fine"] = uptrain(folder, "fine", "fine")
+        seen["muon"] = uptrain(folder, "muon", "muon")
         seen["one, then two"] = uptrain(folder, "lm", "one, then two")
         with pytest.raises(KeyboardInterrupt):
             uptrain(folder, "lm", "two, then one", stop_at=3 if rank else None)
@@ -83,7 +83,7 @@ def runs(tmp_path_factory):
     ]
     rows = [[{"role": role, "content": text} for role, text in one.items()] for one in turns]
     (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in rows))
-    for job in ("distill", "fine", "lm"):
+    for job in ("distill", "muon", "lm"):
         uptrain(folder, job, f"{job} on one")
     with pytest.raises(KeyboardInterrupt):
         uptrain(folder, "lm", "one, then two", stop_at=4)
@@ -107,7 +107,7 @@ def assert_same_run(ours, theirs):
     ("name", "job", "steps", "held"),
     [
         ("distill", "distill", 8, 0.5),
-        ("fine", "fine", 8, 0.5),
+        ("muon", "muon", 8, 0.5),
         ("whole", "lm", 8, 1),
         ("one, then two", "lm", 3, 0.5),
     ],

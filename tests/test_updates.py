@@ -81,7 +81,7 @@ def test_a_step_that_overflows_fp16_is_taken_again(text, tmp_path, out, monkeypa
     assert (scales, steps, result.training.stopped_early) == ([16, 4, 1, 1, 1], [1, 1, 1], None)
 
 
-FINE = {"train": "attention"}
+AFTER_FIT = {"train": "attention"}
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ FINE = {"train": "attention"}
         ("llama", True, {}),
         ("mistral", False, {}),
         ("llama", True, {"loss": "lm", "train": "all"}),
-        ("llama", True, FINE),
-        ("mistral", False, FINE),
+        ("llama", True, AFTER_FIT),
+        ("mistral", False, AFTER_FIT),
     ],
 )
 def test_a_step_waits_for_the_gpu_once(row, bf16, options, tmp_path, out, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_step_waits_for_the_gpu_once(row, bf16, options, tmp_path, out, monkey
     source = save_tiny(tmp_path / "source", row, torch.bfloat16, chat=True)
     gqa_convert.convert(source, pooled := tmp_path / "pooled", kv_heads=2, method="mean")
     rows = [{"messages": talk(prose(9, seed), prose(9, -seed))} for seed in range(60)]
-    if options is FINE:
+    if options is AFTER_FIT:
         monkeypatch.setattr("gqa_convert.planning.planner._is_fitted", lambda _: True)
     options = options | {
         "data": write_rows(tmp_path, rows),

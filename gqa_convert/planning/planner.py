@@ -324,16 +324,16 @@ def _with_distill(
     # An extension has synthetic windows of its own, and the rates of the end of one long run.
     earlier = _uptrained_tokens(model) if isinstance(options, Uptrain) else 0
     mixture = replace(mixture, seed=mixture.seed + earlier)
-    fine = distills and options.learning_rate is None and _is_fitted(plan)
+    after_fit = distills and options.learning_rate is None and _is_fitted(plan)
     disk, memory, weight_share, activations, sharded = resources.training_needs(
-        model, student, teacher if distills else None, options.train, mixture, device, fine
+        model, student, teacher if distills else None, options.train, mixture, device, after_fit
     )
     config = TrainingConfig(
         distills=distills,
         train=options.train,
         learning_rate=options.learning_rate,
         rate_share=budgets.rate_share(tokens, earlier) if distills else 1,
-        fine=fine,
+        after_fit=after_fit,
         windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes()),
         tracker=options.tracker,
         device=device,

@@ -114,7 +114,7 @@ def training_needs(
     train: str,
     mixture: MixturePlan,
     device: torch.device,
-    fine: bool,
+    after_fit: bool,
 ) -> tuple[int, int, float, ActivationBudget, bool]:
     """Disk, a process's memory, the student's share of it, activations' room, whether to shard."""
     size, layers, longest = _itemsize(model, device), student.layers, mixture.longest
@@ -122,7 +122,7 @@ def training_needs(
     trained = total if train == "all" else student.attention_parameters * layers
     whole = _TRAINING_BYTES + (teacher.parameters if teacher else total - trained) * size
     # Masters, gradients and two moments in fp32, of which Muon needs only one.
-    state = 16 * trained - fine * 4 * student.attention_parameters * layers
+    state = 16 * trained - after_fit * 4 * student.attention_parameters * layers
     # Autocast makes a rounded copy, and data parallelism holds the gradients twice.
     weights = whole + state + trained * (size % 4 + 4 * launched())
     per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size
@@ -141,7 +141,9 @@ def training_needs(
         )
     )
     weights = in_shards if sharded else weights
-    recomputing = longest * (per_token + scores + layers * student.hidden * (2 * size + 4 * fine))
+    recomputing = longest * (
+        per_token + scores + layers * student.hidden * (2 * size + 4 * after_fit)
+    )
     least = weights + max(recomputing, _pass_bytes(model, mixture.context, device))
     smaller = "--train attention" if train == "all" else "a lower --seq-len"
     remedy = f"Use more or larger GPUs, or {smaller}."

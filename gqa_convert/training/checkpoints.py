@@ -87,7 +87,7 @@ class TrainState:
     best_stop: float = 0.0
     suite: str | None = None  # the digest of the suite that gave `first` and the best figures
     loss_scale: float = LOSS_SCALE
-    fine: bool = False  # a run ends with the optimizer and the loss that it began with
+    after_fit: bool = False  # a run ends with the optimizer and the loss that it began with
 
     def start_from(self, first: ValidationMetrics, suite: str) -> None:
         self.first, self.suite = first, suite

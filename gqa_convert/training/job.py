@@ -25,7 +25,7 @@ class TrainingConfig:
     train: str
     learning_rate: float | None
     rate_share: float  # of the default rates
-    fine: bool  # the student is close to its teacher, and learns by Muon and from hidden states
+    after_fit: bool  # the student is close to its teacher: it learns by Muon and hidden states
     windows_per_step: int
     tracker: str | None
     device: torch.device

@@ -18,7 +18,7 @@ from gqa_convert.training.sharding import gathered
 # output sums one such move for each input, so the share is this number over the width.
 _RELATIVE_RATE = 1.0
 # The rate that suits a pooled model adds more noise to a fitted one than there is left to gain.
-_FINE_SHARE = 0.35
+_FITTED_SHARE = 0.35
 _WARM_UP_STEPS = 10  # Adam's first moves are its largest, and can wipe out retrieval
 _RATES_PER_DOUBLING = 2  # weights of one rate and device share one launch of the fused kernel
 
@@ -35,7 +35,7 @@ class Optimizers:
         share: float,
     ) -> None:
         """`rate` is one peak rate for Adam's weights. Without it, each gets `share` of its own."""
-        share *= _FINE_SHARE if units else 1
+        share *= _FITTED_SHARE if units else 1
         self._parts: list[torch.optim.Optimizer] = []
         if rest := [one for one in models.trained.values() if one not in units]:
             self._parts.append(_adam(rest, spec, rate, share))

@@ -56,9 +56,11 @@ class Trainer:
         self.accelerator = make_accelerator(job)
         saved = checkpoints.read_state(job.folder)
         self.fresh = saved is None
-        self.state = saved or checkpoints.TrainState(config.windows_per_step, fine=config.fine)
+        self.state = saved or checkpoints.TrainState(
+            config.windows_per_step, after_fit=config.after_fit
+        )
         with _fast_products(device):
-            self.updater = Updater(job, models, self.accelerator, probe, self.state.fine)
+            self.updater = Updater(job, models, self.accelerator, probe, self.state.after_fit)
         self.steps = job.dataset.plan.steps(self.state.windows_per_step)
         self.teacher_hidden: list[torch.Tensor] = []
         # A held-out loss and a held-out KL of the same text cannot be compared.

@@ -32,22 +32,22 @@ class Updater:
         models: StudentTeacher,
         accelerator: Accelerator,
         probe: Tensor,
-        fine: bool,
+        after_fit: bool,
     ) -> None:
         config, spec, student = job.config, job.student.spec, models.student
         self._dataset, self._models, self._accelerator = job.dataset, models, accelerator
-        units = self._step_units(spec) if fine else {}
+        units = self._step_units(spec) if after_fit else {}
         self.optimizers = Optimizers(models, units, spec, config.learning_rate, config.rate_share)
         with autocast(student):
             kept = models.root(partial(kept_per_token, student, probe))
-        kept += fine * 4 * spec.layers * spec.hidden  # the gradients of the hidden states
+        kept += after_fit * 4 * spec.layers * spec.hidden  # the gradients of the hidden states
         [kept] = broadcast_object_list([kept])  # all have to count the same passes
         # A CPU gains nothing from more than one window at a time.
         on_cpu = student.device.type == "cpu"
         self._batch_tokens = 0 if on_cpu else config.activations.batch_tokens(kept)
         longest = max(config.activations.longest_kept(kept), self._batch_tokens)
         clipped = clipped_modules(student.blocks, spec.family) if models.teacher else []
-        self._loss = TrainingLoss(models, longest, clipped, fine)
+        self._loss = TrainingLoss(models, longest, clipped, after_fit)
         self._sharded = config.sharded
         self._parallel = models.root if config.sharded else accelerator.prepare(models.root)
 
