@@ -56,16 +56,17 @@ def recipe(path, *tasks):
 
 
 def release(fitted, checkout):
-    """Both start from the weights alone, as an older release cannot read every manifest."""
+    """The other checkout starts from the weights alone, as it cannot read every manifest."""
     start, runs = scratch / "start", {}
     teacher = json.loads(Path(fitted, "gqa_convert.json").read_text())["source"]["name"]
     ignored = shutil.ignore_patterns("gqa_convert.json")
     shutil.copytree(fitted, start, ignore=ignored, dirs_exist_ok=True)
     models = [start]
-    for tree, tokens in ((Path(__file__).parents[1], "65k"), (Path(checkout), "200k")):
+    ours, theirs = (Path(__file__).parents[1], fitted, "65k"), (Path(checkout), start, "200k")
+    for tree, student, tokens in (ours, theirs):
         models.append(scratch / f"after-{tokens}")
         command = ("env", f"PYTHONPATH={tree.resolve()}", sys.executable, "-P", "-m", "gqa_convert")
-        words = ("uptrain", start, models[-1], "--tokens", tokens, "--teacher", teacher)
+        words = ("uptrain", student, models[-1], "--tokens", tokens, "--teacher", teacher)
         runs[tokens] = timed(*command, *words, *FLAGS)
         report(f"{tree}, {tokens} tokens", runs[tokens])
     report("share of its time", f"{runs['65k'].seconds / runs['200k'].seconds:.2f}", "0.5")
