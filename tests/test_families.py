@@ -104,7 +104,7 @@ def test_every_method_decodes_and_fit_is_best(source, text, tmp_path):
     assert kl["fit"] < 0.8 * min(kl["mean"], kl["random"])
     before, after = tensors(source), tensors(out)
     assert all(torch.equal(after[name], one) for name, one in before.items() if "vision" in name)
-    trained = gqa_convert.uptrain(out, tmp_path / "trained", tokens=1024, data=[text], context=64)
+    trained = gqa_convert.uptrain(out, tmp_path / "trained", tokens=3072, data=[text], context=64)
     assert trained.training.held_out_after < trained.training.held_out_before
 
 
