@@ -1,15 +1,19 @@
 """Distilling a fitted model: Muon, and the loss on hidden states."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from test_training import pair_of
 from test_work import Interrupter
-from tiny import same_weights, save_tiny, some_tokens
+from tiny import same_weights, save_tiny, some_tokens, tensors
 
 import gqa_convert
 from gqa_convert.runtime.activations import Batch
+from gqa_convert.solver.muon import orthogonalised
 from gqa_convert.training import trainer
 from gqa_convert.training.loss import TrainingLoss
 from gqa_convert.training.muon import BlockMuon, step_unit
@@ -54,6 +58,23 @@ def test_weights_that_no_input_reaches_do_not_enlarge_a_step():
 def test_a_layer_without_variance_stays_as_it_is():
     layer, inputs = torch.nn.Linear(24, 40), torch.zeros(9, 24)
     assert torch.equal(layer(inputs), stepped(layer, inputs, 1, 0.01))
+
+
+@pytest.mark.parametrize("exponent", range(-44, -10, 3))
+def test_a_vanishing_gradient_makes_no_larger_step(exponent):
+    torch.manual_seed(0)
+    direction = orthogonalised(torch.randn(2, 128, 256) * 10.0**exponent, torch.float32)
+    assert torch.linalg.matrix_norm(direction, 2).max() < 1.3
+
+
+def test_a_teacher_with_another_basis_teaches_by_its_predictions(llama, fitted, text, tmp_path):
+    """Its residual stream has the opposite sign, which leaves its logits as they were."""
+    teacher = shutil.copytree(llama, tmp_path / "teacher")
+    turned = ("embed_tokens", "o_proj", "down_proj", "norm")
+    weights = {n: -x if any(one in n for one in turned) else x for n, x in tensors(llama).items()}
+    save_file(weights, teacher / "model.safetensors")
+    run = gqa_convert.uptrain(fitted, tmp_path / "out", tokens=8192, data=text, teacher=teacher)
+    assert run.training.held_out_after < run.training.held_out_before < 0.1
 
 
 @pytest.mark.parametrize("recompute_above", [0, 999])

@@ -149,12 +149,11 @@ LLAMAS = {
 
 @pytest.mark.parametrize("train", ["attention", "all"])
 @pytest.mark.parametrize("size", LLAMAS)
-@pytest.mark.parametrize("after_fit", [False, True])
-def test_eight_cards_are_enough_and_shard_only_what_does_not_fit(after_fit, size, train, tmp_path):
+def test_eight_cards_are_enough_and_shard_only_what_does_not_fit(size, train, tmp_path):
     model = model_at(save_sparse_llama(tmp_path, **LLAMAS[size]))
     student = replace(model.spec, attention=replace(model.spec.attention, kv_heads=8))
     mixture = MixturePlan(10**8, 2048, 4096, 4096, 0, True, True)
-    job = (model, student, model, train, mixture, torch.device("cuda"), after_fit)
+    job = (model, student, model, train, mixture, torch.device("cuda"))
     with launched_on(8, 80):
         _, memory, *_, sharded = training_needs(*job)
     assert sharded == ((size, train) != ("7B", "attention"))

@@ -50,13 +50,15 @@ def _print(result: Result | None, error: GqaError | None, as_json: bool) -> None
     prints = os.environ.get("RANK", "0") == "0"
     # A conversation was shown as it went.
     shows = prints and not as_json and result is not None and not isinstance(result, Conversation)
-    if prints and as_json:
-        failure = {"error": error.cause, "next_step": error.next_step} if error else {}
-        print(json.dumps((result.to_json() if result else {}) | failure, indent=2), flush=True)
-    if shows:
-        screen.show(findings(result))
-    if error is not None:
-        screen.say(f"Error: {error.cause}\n{error.next_step}")
+    try:
+        if prints and as_json:
+            failure = {"error": error.cause, "next_step": error.next_step} if error else {}
+            print(json.dumps((result.to_json() if result else {}) | failure, indent=2), flush=True)
+        if shows:
+            screen.show(findings(result))
+    finally:
+        if error is not None:
+            screen.say(f"Error: {error.cause}\n{error.next_step}")
     if shows and (error is None or isinstance(error, GateError)):
         screen.show(next_step(result))
 

@@ -324,16 +324,15 @@ def _with_distill(
     # An extension has synthetic windows of its own, and the rates of the end of one long run.
     earlier = _uptrained_tokens(model) if isinstance(options, Uptrain) else 0
     mixture = replace(mixture, seed=mixture.seed + earlier)
-    after_fit = distills and options.learning_rate is None and _is_fitted(plan)
     disk, memory, weight_share, activations, sharded = resources.training_needs(
-        model, student, teacher if distills else None, options.train, mixture, device, after_fit
+        model, student, teacher if distills else None, options.train, mixture, device
     )
     config = TrainingConfig(
         distills=distills,
         train=options.train,
         learning_rate=options.learning_rate,
         rate_share=budgets.rate_share(tokens, earlier) if distills else 1,
-        after_fit=after_fit,
+        after_fit=distills and options.learning_rate is None and _is_fitted(plan),
         windows_per_step=budgets.windows_per_step(mixture, options.batch_tokens, processes()),
         tracker=options.tracker,
         device=device,

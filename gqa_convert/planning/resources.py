@@ -114,23 +114,21 @@ def training_needs(
     train: str,
     mixture: MixturePlan,
     device: torch.device,
-    after_fit: bool,
 ) -> tuple[int, int, float, ActivationBudget, bool]:
     """Disk, a process's memory, the student's share of it, activations' room, whether to shard."""
     size, layers, longest = _itemsize(model, device), student.layers, mixture.longest
     total = model.parameters + added_parameters(model.spec, student)
     trained = total if train == "all" else student.attention_parameters * layers
     whole = _TRAINING_BYTES + (teacher.parameters if teacher else total - trained) * size
-    # Masters, gradients and two moments in fp32, of which Muon needs only one.
-    state = 16 * trained - after_fit * 4 * student.attention_parameters * layers
-    # Autocast makes a rounded copy, and data parallelism holds the gradients twice.
-    weights = whole + state + trained * (size % 4 + 4 * launched())
+    # Masters, gradients and two moments in fp32, and autocast's rounded copy. Data parallelism
+    # holds the gradients twice.
+    weights = whole + trained * (16 + size % 4 + 4 * launched())
     per_token = _ACTIVATIONS_PER_WIDTH * student.hidden * size
     scores = hardware.attention_matrix_bytes(model, longest, device) // longest
     # FSDP gathers one block at a time, and the embeddings for a whole pass. With their gradients
     # and the buffers that carry both, each of those weights takes about 24 bytes.
     outer = 2 * model.vocabulary * student.hidden * (train == "all")
-    in_shards = whole + state // processes() + 24 * (trained // layers + outer)
+    in_shards = whole + trained * 16 // processes() + 24 * (trained // layers + outer)
     # Gathering costs less than recomputing every window would.
     window = mixture.seq_len * (per_token + scores) * layers
     sharded = processes() > 1 and (
@@ -141,9 +139,8 @@ def training_needs(
         )
     )
     weights = in_shards if sharded else weights
-    recomputing = longest * (
-        per_token + scores + layers * student.hidden * (2 * size + 4 * after_fit)
-    )
+    # Each block keeps its input and output, and the gradient of its hidden states' loss.
+    recomputing = longest * (per_token + scores + layers * student.hidden * (2 * size + 4))
     least = weights + max(recomputing, _pass_bytes(model, mixture.context, device))
     smaller = "--train attention" if train == "all" else "a lower --seq-len"
     remedy = f"Use more or larger GPUs, or {smaller}."

@@ -22,6 +22,7 @@ from gqa_convert.solver.subspace import TINY, SubspaceProblem, in_parallel
 # Shared keys lose about as little as keys that nothing turns, and this much of what they would
 # lose with each frequency apart.
 _UNSHARED_COST = 0.05
+_LARGE_SIDE = 1024  # from here, one group's matrices keep several cores busy
 
 
 def _projected(attention: Attention, part: str, moments: Moments) -> tuple[Tensor, Tensor]:
@@ -149,7 +150,9 @@ class ClosedForm:
                 ]
 
             side = groups.shape[1] * self._source.spec.head_dim
-            found = chain(*in_parallel(improve, torch.arange(len(groups)), side))
+            indices = torch.arange(len(groups))
+            few = side >= _LARGE_SIDE and len(groups) < torch.get_num_threads()
+            found = improve(indices) if few else chain(*in_parallel(improve, indices, side))
             into, read = map(torch.stack, zip(*found, strict=True))
             if into.isfinite().all() and read.isfinite().all():
                 yield into, read

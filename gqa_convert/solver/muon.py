@@ -11,6 +11,7 @@ from torch import Tensor
 # An odd polynomial which, applied repeatedly, takes every singular value in (0, 1] close to one.
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)
 _ROUNDS = 4
+_LEAST_NORM = 1e-15  # squares underflow below this, and too low a norm makes the rounds explode
 
 
 class Muon:
@@ -36,7 +37,7 @@ def orthogonalised(stack: Tensor, dtype: torch.dtype) -> Tensor:
     if stack.shape[1] > stack.shape[2]:
         return orthogonalised(stack.mT, dtype).mT
     a, b, c = _POLYNOMIAL
-    stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=1e-30).to(dtype)
+    stack = torch.nn.functional.normalize(stack, dim=(1, 2), eps=_LEAST_NORM).to(dtype)
     for _ in range(_ROUNDS):
         gram = stack @ stack.mT
         stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), stack, beta=a)

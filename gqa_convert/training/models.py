@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import get_world_size
 from torch.distributed.device_mesh import init_device_mesh
 
+from gqa_convert.architectures.family import Family
 from gqa_convert.architectures.model import Model
 from gqa_convert.runtime.activations import MOST_BATCH_TOKENS
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
@@ -58,6 +59,13 @@ def load_models(
         shard_rest(root, mesh)
     trained = {name: one for name, one in ours.module.named_parameters() if one.requires_grad}
     return StudentTeacher(ours, theirs, trained, root)
+
+
+def projections(blocks: nn.ModuleList, family: Family) -> list[tuple[str, nn.Linear]]:
+    """Attention's linear layers, by their names within it."""
+    modules = (block.get_submodule(family.attention) for block in blocks)
+    children = (child for module in modules for child in module.named_children())
+    return [(name, layer) for name, layer in children if isinstance(layer, nn.Linear)]
 
 
 def _share(ours: dict[str, nn.Parameter], theirs: Iterator[tuple[str, nn.Parameter]]) -> None:

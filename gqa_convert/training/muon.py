@@ -12,7 +12,6 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from gqa_convert.architectures.family import Family
 from gqa_convert.runtime.activations import Batch
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.solver.muon import orthogonalised
@@ -22,11 +21,6 @@ from gqa_convert.training.sharding import gathered, placed_like
 
 _MOMENTUM = 0.8
 _BLOCK_ROWS = 128  # to orthogonalise whole matrices would take longer than the backward pass
-
-
-def projections(blocks: nn.ModuleList, family: Family) -> list[nn.Linear]:
-    children = (one for block in blocks for one in block.get_submodule(family.attention).children())
-    return [one for one in children if isinstance(one, nn.Linear)]
 
 
 @torch.no_grad()

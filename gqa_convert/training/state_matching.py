@@ -12,10 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from gqa_convert.architectures.calls import main_output
+from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.solver.subspace import TINY
+from gqa_convert.training.sharding import gathered
 
 _WEIGHT = 10  # of the blocks' mean relative squared error, beside the KL
+_COMPARED_TOKENS, _ALIKE = 1024, 0.9
 _LEAST_SPREAD = 1e-3  # of a state's squared size, for windows whose tokens are all alike
+
+
+def states_are_comparable(student: LazyModel, teacher: LazyModel) -> bool:
+    """A relative of the source has much the same embeddings. Another model has its own basis."""
+    ours, theirs = (
+        gathered(one.module.get_input_embeddings().weight) for one in (student, teacher)
+    )
+    rows = min(len(ours), len(theirs), _COMPARED_TOKENS)
+    ours, theirs = (one[:rows].to("cpu", torch.float32).flatten() for one in (ours, theirs))
+    return ours.shape == theirs.shape and bool(torch.cosine_similarity(ours, theirs, 0) > _ALIKE)
 
 
 class StateMatching:

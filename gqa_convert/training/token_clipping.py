@@ -13,18 +13,14 @@ from torch import Tensor, nn
 
 from gqa_convert.architectures.calls import main_output
 from gqa_convert.architectures.family import Family
+from gqa_convert.training.models import projections
 
 _LIMIT = 1.0  # in mean norms of the token's own window, so batching does not change it
 
 
 def clipped_modules(blocks: nn.ModuleList, family: Family) -> list[nn.Module]:
     """The blocks, and the projections that feed their attention."""
-    found: list[nn.Module] = [*blocks]
-    for block in blocks:
-        for name, layer in block.get_submodule(family.attention).named_children():
-            if name != family.output and isinstance(layer, nn.Linear):
-                found.append(layer)
-    return found
+    return [*blocks, *(one for name, one in projections(blocks, family) if name != family.output)]
 
 
 @contextmanager

@@ -14,10 +14,11 @@ from gqa_convert.runtime.activations import Batch, like_batches, stacked
 from gqa_convert.training.checkpoints import LOSS_SCALE, TrainState
 from gqa_convert.training.job import TrainJob
 from gqa_convert.training.loss import TrainingLoss
-from gqa_convert.training.models import StudentTeacher, kept_per_token
-from gqa_convert.training.muon import projections, step_units
+from gqa_convert.training.models import StudentTeacher, kept_per_token, projections
+from gqa_convert.training.muon import step_units
 from gqa_convert.training.optimizer import Optimizers, clip_gradients
 from gqa_convert.training.precision import autocast
+from gqa_convert.training.state_matching import states_are_comparable
 from gqa_convert.training.token_clipping import clipped_modules
 
 _UNIT_TOKENS = 2048
@@ -47,14 +48,15 @@ class Updater:
         self._batch_tokens = 0 if on_cpu else config.activations.batch_tokens(kept)
         longest = max(config.activations.longest_kept(kept), self._batch_tokens)
         clipped = clipped_modules(student.blocks, spec.family) if models.teacher else []
-        self._loss = TrainingLoss(models, longest, clipped, after_fit)
+        matches = after_fit and models.teacher and states_are_comparable(student, models.teacher)
+        self._loss = TrainingLoss(models, longest, clipped, bool(matches))
         self._sharded = config.sharded
         self._parallel = models.root if config.sharded else accelerator.prepare(models.root)
 
     def _step_units(self, spec: ModelSpec) -> dict[Tensor, Tensor]:
         """From the run's first windows and its input's weights, so a resumed run finds the same."""
         student, data = self._models.student, self._dataset
-        layers = projections(student.blocks, spec.family)
+        layers = [layer for _, layer in projections(student.blocks, spec.family)]
         count = math.ceil(_UNIT_TOKENS / data.plan.seq_len)
         batches = [data[index] for index in data.indices("T")[:count]]
         units = self._models.root(partial(step_units, student, layers, batches))
