@@ -14,6 +14,7 @@ from gqa_convert.architectures.engines import engine_limits
 from gqa_convert.architectures.model import model_at
 from gqa_convert.checkpoint.manifest import read_manifest
 from gqa_convert.cli.app import app
+from gqa_convert.planning import budgets
 
 LOAD = {"context": 8192, "batch": 32}
 CACHE = 2 * 24 * 2048 * 2 * 8192 * 32
@@ -118,7 +119,7 @@ def test_the_verdict_and_the_gate_come_last_before_one_command(llama, text, out)
 def test_a_short_fit_is_told_to_fit_longer_before_it_uptrains(
     tokens, command, flag, more, llama, text, out, monkeypatch
 ):
-    monkeypatch.setattr("gqa_convert.pipeline.advice._FIT_TOKENS_PER_WIDTH", 64)
+    monkeypatch.setitem(budgets._BUDGETS, "normal", ((2048, 3),) * 2)
     with pytest.raises(gqa_convert.GateError) as failure:
         gqa_convert.convert(llama, out, kv_heads=2, data=text, calibration_tokens=tokens, max_kl=0)
     words = shlex.split(failure.value.result.next_command.command)[1:]

@@ -9,15 +9,13 @@ from gqa_convert.architectures.spec import ModelSpec
 from gqa_convert.checkpoint.manifest import Manifest, tokens_learned
 from gqa_convert.options import Convert, EvalOptions, Inspect, Location
 from gqa_convert.plan import CheckPlan
-from gqa_convert.planning import usual_times
+from gqa_convert.planning import budgets, usual_times
 from gqa_convert.planning.durations import Estimate
 from gqa_convert.planning.origins import location_of
 from gqa_convert.results import NextCommand, Quality
 from gqa_convert.validation import flag
 
-# These follow the curves of quality against tokens in docs/figures.md. Up to this many tokens for
-# each hidden dimension, the fit gains more from a token than uptraining does.
-_FIT_TOKENS_PER_WIDTH = 24
+# These follow the curves of quality against tokens in docs/figures.md.
 _GROWTH = 3  # KL falls slowly with the tokens, so a small addition shows nothing
 _FEWEST_TOKENS = 100_000
 
@@ -92,8 +90,11 @@ def after_measuring(
 def _refitting(
     options: Convert, model: Model, manifest: Manifest, check: CheckPlan, stem: str
 ) -> NextCommand | None:
-    """The same conversion on more tokens, if it had too few and there is text for more."""
-    tokens, used = _FIT_TOKENS_PER_WIDTH * model.spec.hidden, manifest.steps[-1].tokens_learned
+    """The same conversion on more tokens, if it had too few and there is text for more.
+
+    Past a CPU's usual budget, uptraining gains more from a token than the fit does.
+    """
+    tokens, used = budgets.cpu_budget(model, "normal")[0], manifest.steps[-1].tokens_learned
     if options.method != "fit" or 2 * used > tokens:
         return None
     # With --eval-data, the check's text says nothing about how long --data is.
