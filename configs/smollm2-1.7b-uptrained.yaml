@@ -1,0 +1,5 @@
+# Made the uptrained SmolLM2-1.7B of docs/figures.md, from the model's own samples.
+model: HuggingFaceTB/SmolLM2-1.7B
+out: ../out/smollm2-1.7b-uptrained
+cache_ratio: 0.5
+uptrain_tokens: 64k
