@@ -1,6 +1,7 @@
 """`Options`: how any field is described, parsed and checked. `options.py` has the fields."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, dataclass, field, fields
@@ -14,6 +15,11 @@ from gqa_convert.errors import RefusedError
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _BYTE_SUFFIXES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTE_SUFFIXES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def user_path(path: str | Path) -> Path:
+    """As in a shell, a name such as ~draft.txt stays as it is where no user has that name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def parse_count(text: str | int) -> int:

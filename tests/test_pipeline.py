@@ -149,6 +149,13 @@ def test_any_recipe_is_read_or_refused(key, value, tmp_path_factory):
         assert read_recipe(path, {}).model == "me/source"
 
 
+def test_a_name_that_starts_with_a_tilde_is_a_file(llama, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("~draft.txt").write_text(text.read_text())
+    gqa_convert.convert(llama, "~merged", kv_heads=2, method="mean", data="~draft.txt", max_kl=99)
+    assert Path("~merged/config.json").exists()
+
+
 def test_the_shipped_recipes_are_valid():
     folder = Path(__file__).parents[1] / "configs"
     paths = set(folder.glob("*.yaml")) - {folder / "accelerate.yaml"}

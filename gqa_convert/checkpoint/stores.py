@@ -14,6 +14,7 @@ from gqa_convert import progress
 from gqa_convert.checkpoint.header import check_dtype, read_header
 from gqa_convert.checkpoint.tensors import LazyTensor
 from gqa_convert.errors import RefusedError
+from gqa_convert.validation import user_path
 lazy from gqa_convert.checkpoint import hub_calls
 lazy from gqa_convert.checkpoint.hub_calls import call_hub
 
@@ -68,7 +69,7 @@ class FileStore:
 
 
 def open_store(location: str | Path, revision: str | None) -> FileStore:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_dir():
         if revision is not None:
             raise RefusedError(f"{path} is a folder, so it has no revisions.", "Drop --revision.")

@@ -13,6 +13,7 @@ from gqa_convert.checkpoint.documents import digest
 from gqa_convert.checkpoint.hashes import probe
 from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.errors import GqaError, RefusedError, first_line
+from gqa_convert.validation import user_path
 
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstd", ".zstd": "zstd"}
@@ -48,7 +49,7 @@ def is_hub_data(location: str | Path) -> bool:
 
 
 def find_data(location: str | Path, flag: str = "--data") -> DataFiles:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not path.exists():
         if is_hub_data(location):
             return DataFiles(str(location), digest(location))

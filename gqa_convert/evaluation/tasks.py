@@ -21,6 +21,7 @@ from gqa_convert.checkpoint.documents import digest
 from gqa_convert.data.task_files import Example, read_examples
 from gqa_convert.errors import GqaError, RefusedError, first_line
 from gqa_convert.results import TaskScore
+from gqa_convert.validation import user_path
 lazy from gqa_convert.checkpoint.hub_calls import install_hooks
 lazy from gqa_convert.evaluation.harness_model import HarnessModel, harness_defaults
 
@@ -197,7 +198,7 @@ def find_tasks(places: Sequence[str | Path], limit: int | None, fetch: bool) -> 
 
 
 def _task(place: str | Path, limit: int | None, fetch: bool) -> Task:
-    path = Path(place).expanduser()
+    path = user_path(place)
     if path.is_file():
         return FileTask(path.name, read_examples(path, limit))
     if not isinstance(place, str) or "/" in place or ".json" in place:

@@ -13,7 +13,7 @@ from gqa_convert.checkpoint.stores import HUB_ID
 from gqa_convert.data.files import is_hub_data, not_utf8
 from gqa_convert.errors import RefusedError, first_line
 from gqa_convert.options import Convert, Gates, Uptrain
-from gqa_convert.validation import validated
+from gqa_convert.validation import user_path, validated
 
 MAX_RECIPE_BYTES = 2**16
 _FIX = "Correct the recipe."
@@ -28,7 +28,7 @@ def read_recipe(path: Path, flags: dict[str, Any]) -> Convert:
     def local(value: Any, named: bool = False, only_file: bool = False) -> Any:
         if not isinstance(value, str) or not value:
             return value
-        beside = path.parent / Path(value).expanduser()
+        beside = path.parent / user_path(value)
         found = beside.is_file() if only_file else beside.exists()
         return value if named and not found else beside
 

@@ -17,10 +17,11 @@ from gqa_convert.planning.fingerprint import NOT_RECORDED
 from gqa_convert.planning.origins import is_same_data, locate_data, locate_model, location_of
 from gqa_convert.planning.planner import Role
 from gqa_convert.results import Output
+from gqa_convert.validation import user_path
 
 
 def run(options: Run) -> Output:
-    path = Path(options.recipe).expanduser()
+    path = user_path(options.recipe)
     if not path.is_file():
         raise RefusedError(f"The recipe {path} is not a file.", "Give a YAML recipe or a manifest.")
     flags = {

@@ -8,7 +8,7 @@ from gqa_convert.checkpoint.documents import atomically, require_creatable
 from gqa_convert.errors import GqaError, RefusedError
 from gqa_convert.options import Location
 from gqa_convert.results import Result
-from gqa_convert.validation import Options
+from gqa_convert.validation import Options, user_path
 lazy from gqa_convert.report.blocks import markdown
 lazy from gqa_convert.report.describe import describe
 
@@ -40,13 +40,13 @@ def reporting[S: Options, R: Result](
 
 
 def check_report(asked: Location, options: Options) -> Path:
-    path = Path(asked).expanduser().resolve()
+    path = user_path(asked).resolve()
     if path.suffix.lower() != ".md" or path.is_dir():
         raise RefusedError(f"--report {path} is not a Markdown file.", "End its name with .md.")
     named = [getattr(options, key, None) for key in ("model", "out", "reference", "teacher")]
     named += [one for key in ("data", "eval_data", "task") for one in getattr(options, key, ())]
     for place in filter(None, named):
-        if path.is_relative_to(Path(place).expanduser().resolve()):
+        if path.is_relative_to(user_path(place).resolve()):
             raise RefusedError(f"--report {path} would change {place}.", "Write it elsewhere.")
     require_creatable(path)
     return path

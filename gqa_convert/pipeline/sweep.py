@@ -38,6 +38,7 @@ from gqa_convert.planning.planner import as_convert, first_rows, plan_sweep
 from gqa_convert.planning.resources import decoding_bytes, require_space
 from gqa_convert.results import FrontierPoint, SweepPoint, SweepResult
 from gqa_convert.runtime.hardware import free_memory
+from gqa_convert.validation import user_path
 lazy from gqa_convert.pipeline.plot import draw
 
 _FINISHED = "finished"
@@ -86,7 +87,7 @@ def sweep(options: Sweep) -> SweepResult:
             raise _failure(result, bool(plan.gates), work)
         work.publish(_FINISHED)
     folder = Path(options.out, SWEEP_MODELS[bool(result.recommended_wide_kv_heads)])
-    manifest, places = read_manifest(folder.expanduser() / MANIFEST), (folder, options.out)
+    manifest, places = read_manifest(user_path(folder) / MANIFEST), (folder, options.out)
     step = advice.after_measuring(
         options, model, manifest, manifest.quality, plan.check, places, True
     )
@@ -95,7 +96,7 @@ def sweep(options: Sweep) -> SweepResult:
 
 def _limits(result: SweepResult, source: Model) -> list[str]:
     """Of the models that were kept. A limit that both have is given once."""
-    kept = {name: Path(result.out, name).expanduser() for name in SWEEP_MODELS}
+    kept = {name: user_path(result.out) / name for name in SWEEP_MODELS}
     found = {
         name: engine_limits(model_at(folder).spec, source.spec)
         for name, folder in kept.items()

@@ -29,6 +29,7 @@ from gqa_convert.planning import budgets, gpu_budget, judging, resources, shapes
 from gqa_convert.planning.fingerprint import Fingerprint
 from gqa_convert.planning.origins import locate_model, locate_original
 from gqa_convert.results import Needs
+from gqa_convert.validation import user_path
 lazy from gqa_convert.data.corpus import first_document
 lazy from gqa_convert.data.text_source import corpus_source, sampled_source
 lazy from gqa_convert.data.tokenizer import Tokenizer
@@ -123,10 +124,10 @@ def _empty_plan(
     data: Sequence[DataFiles],
 ) -> Plan:
     sources = [one.source for one in models]
-    destination = Destination(Path(options.out).expanduser().resolve(), options.overwrite)
+    destination = Destination(user_path(options.out).resolve(), options.overwrite)
     eval_data = [find_data(one, "--eval-data") for one in options.eval_data]
     texts = [file for one in (*data, *eval_data) for file in one.files]
-    tasks = [path for one in options.task if (path := Path(one).expanduser()).is_file()]
+    tasks = [path for one in options.task if (path := user_path(one)).is_file()]
     destination.check_apart_from([one.store.folder for one in sources], [*texts, *tasks])
     download = sum(one.download_bytes for one in sources)
     return Plan(
