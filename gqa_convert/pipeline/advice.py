@@ -92,7 +92,7 @@ def _refitting(
 ) -> NextCommand | None:
     """The same conversion on more tokens, if it had too few and there is text for more.
 
-    Past a CPU's usual budget, uptraining gains more from a token than the fit does.
+    Past a CPU's usual budget, uptraining gains about as much from a token, and keeps the fit.
     """
     tokens, used = budgets.cpu_budget(model, "normal")[0], manifest.steps[-1].tokens_learned
     if options.method != "fit" or 2 * used > tokens:
