@@ -45,7 +45,7 @@ def convert(tmp_path):
     return run
 
 
-def test_half_of_the_cache_keeps_most_of_a_model(convert):
+def test_half_of_the_cache_keeps_most_of_a_model(convert, out):
     gates = ("--max-kl", 0.2, "--max-ppl-ratio", 1.2, "--min-retrieval", 0.8)
     status, result = convert(PYTHIA, "--cache-ratio", 0.5, *gates, tokens=8192)
     assert (status, [gate["passed"] for gate in result["gates"]]) == (0, [True] * 3)
@@ -53,6 +53,15 @@ def test_half_of_the_cache_keeps_most_of_a_model(convert):
     assert quality["top1_agreement"] > 0.7
     assert quality["copy_accuracy"] > 0.7
     assert quality["reference_needle_accuracy"] > 0.9
+    # Those figures are from fp32, and a server runs the model in the type that it is stored in.
+    tokens = AutoTokenizer.from_pretrained(out)(prose(60), return_tensors="pt").input_ids
+    exact, served = load(out), AutoModelForCausalLM.from_pretrained(out).requires_grad_(False)
+    assert served.dtype == torch.float16
+    a, b = (
+        exact.lm_head(one.model(tokens).last_hidden_state.float()).log_softmax(-1)
+        for one in (exact, served)
+    )
+    assert (a.exp() * (a - b)).sum(-1).mean() < 0.003
 
 
 def test_a_chat_model_that_loses_retrieval_collapses(convert, out, tmp_path, monkeypatch):

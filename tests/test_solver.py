@@ -223,6 +223,20 @@ def test_a_wider_head_loses_less(spec, biased, seed):
     assert errors == sorted(errors)
 
 
+@given(
+    rotary_dims=st.sampled_from([0, 2]), factor=st.sampled_from([1, 2]), seed=st.integers(0, 999)
+)
+def test_merged_keys_keep_no_mean_that_softmax_ignores(rotary_dims, factor, seed):
+    """A cache of 16 bits would spend all its digits on it."""
+    torch.manual_seed(seed)
+    source = random_attention(SPEC(rotary_dims=rotary_dims), 4, 1, True)
+    source["k_bias"][:, rotary_dims:] *= 100
+    objective = OracleObjective(source)
+    merged = fitted_to(wider(source, 1, factor), objective).attention
+    keys = oracle.project(merged, "k", objective.x[6])[..., merged.spec.rotary_dims :]
+    assert keys.mean((0, 2)).norm() < keys.std((0, 2)).norm()
+
+
 @given(pairs=st.integers(1, 48), extra=st.integers(0, 80))
 def test_every_frequency_gets_a_close_pair_and_every_pair_one_frequency(pairs, extra):
     old, new = (SPEC(rotary_dims=2 * count) for count in (pairs, pairs + extra))

@@ -112,10 +112,21 @@ class ClosedForm:
         gains = self._layout.query_gains(source.spec, self._target)
         for into, read in self._key_maps(groups):
             keys = _mapped(source, "k", "q", into.to(self._device), (read * gains).to(self._device))
-            merged = source.updated(shared | keys, self._target)
+            merged = self._centred(source.updated(shared | keys, self._target))
             if "q_common_gain" in source.parts and self._target.head_dim != source.spec.head_dim:
                 merged = merged.updated(self._common_gains(merged))
             yield merged
+
+    def _centred(self, merged: Attention) -> Attention:
+        """Without the unrotated keys' mean, which softmax ignores.
+
+        It can be thousands of times their spread, which a cache of 16 bits or fewer would lose.
+        """
+        if "k_bias" not in merged.parts or not merged.spec.linear:
+            return merged
+        bias, rest = merged["k_bias"].clone(), slice(merged.spec.rotary_dims, None)
+        bias[:, rest] = -merged["k"][:, rest] @ self._attended.mean
+        return merged.updated({"k_bias": bias})
 
     def _common_gains(self, merged: Attention) -> dict[str, Tensor]:
         """A norm erases the sizes that the maps gave queries and keys, so its gains take them."""
