@@ -110,8 +110,10 @@ class ClosedForm:
         if "k_gain" in source.parts:
             shared["k_gain"] = source["k_gain"].unflatten(0, groups.shape).mean(1)
         gains = self._layout.query_gains(source.spec, self._target)
-        for into, read in self._key_maps(groups):
+        for into, read, shift in self._key_maps(groups):
             keys = _mapped(source, "k", "q", into.to(self._device), (read * gains).to(self._device))
+            if "k_bias" in keys:
+                keys["k_bias"] += shift.to(self._device)
             merged = self._centred(source.updated(shared | keys, self._target))
             if "q_common_gain" in source.parts and self._target.head_dim != source.spec.head_dim:
                 merged = merged.updated(self._common_gains(merged))
@@ -148,15 +150,21 @@ class ClosedForm:
         squares = (rows @ moments.covariance * rows).sum(-1) + mean.square()
         return squares.mean(1).median().sqrt()
 
-    def _key_maps(self, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """(G, n, w, d) and (G, n, d, w). Only the first is exact for heads that fit exactly."""
-        into, read = self._maps_by_frequency(groups)
-        yield into, read
-        if keys := self._shared_keys:
+    def _key_maps(self, groups: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """(G, n, w, d) and (G, n, d, w), and a shift (G, w) of the keys' bias.
 
-            def improve(indices: Tensor) -> list[tuple[Tensor, Tensor]]:
+        Only the first is exact for heads that fit exactly.
+        """
+        into, read = self._maps_by_frequency(groups)
+        yield into, read, into.new_zeros(len(groups), self._target.head_dim)
+        if keys := self._shared_keys:
+            biased = "k_bias" in self._source.parts
+
+            def improve(indices: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
                 return [
-                    keys.improved(one, self._key_mean[one], self._keys[one[:, None], one], start)
+                    keys.improved(
+                        one, self._key_mean[one], self._keys[one[:, None], one], start, biased
+                    )
                     for one, start in zip(groups[indices], read[indices], strict=True)
                 ]
 
@@ -164,9 +172,9 @@ class ClosedForm:
             indices = torch.arange(len(groups))
             few = side >= _LARGE_SIDE and len(groups) < torch.get_num_threads()
             found = improve(indices) if few else chain(*in_parallel(improve, indices, side))
-            into, read = map(torch.stack, zip(*found, strict=True))
-            if into.isfinite().all() and read.isfinite().all():
-                yield into, read
+            into, read, shift = map(torch.stack, zip(*found, strict=True))
+            if all(one.isfinite().all() for one in (into, read, shift)):
+                yield into, read, shift
 
     def _maps_by_frequency(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         spec, target = self._source.spec, self._target

@@ -27,6 +27,7 @@ _FAR, _FAR_SPREAD, _ANYWHERE = 256, 0.5, 0.01
 _READ_RIDGE = 1e-3  # keeps queries from relying on differences that rounding would blur
 _FLOOR = 1e-4
 _MOST_CONSTANT = 0.999  # bounds the mean that a key can be given, for the same reason
+_ROUNDING = 1e-5  # the share of a key's square that a cache of 16 bits turns into noise
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,12 @@ class SharedKeys:
         self._phases = [phases(one) for one in (old, new, old - new.T, new - new.T)]
 
     def improved(
-        self, heads: Tensor, mean: Tensor, covariance: Tensor, read: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The maps (n, w, d) and (n, d, w) of one group, starting from the second.
+        self, heads: Tensor, mean: Tensor, covariance: Tensor, read: Tensor, biased: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The maps (n, w, d) and (n, d, w) of one group, starting from the second, and a shift.
 
-        `mean` (n, d) and `covariance` (n, n, d, d) are those of its keys.
+        `mean` (n, d) and `covariance` (n, n, d, d) are those of its keys. The shift (w,) is added
+        to the merged key, so it is zero unless that is `biased`.
         """
         old, new = self._source.basis, self._target.basis
         weight, size = self._queries[heads], len(heads)
@@ -93,10 +95,10 @@ class SharedKeys:
         means = old @ mean.to(_COMPLEX)[..., None]
         mean, wanted = means.flatten(0, 1), turn * means
         blocks = old @ covariance.to(_COMPLEX) @ old.mH
-        moment = blocks.transpose(1, 2).flatten(2).flatten(0, 1) + mean @ mean.mH
-        # The mixture of key dimensions that is closest to one for every token.
-        constant = _MOST_CONSTANT * _solved(moment, mean, _FLOOR).mH
-        closeness = (constant @ mean).real + TINY
+        covariance = blocks.transpose(1, 2).flatten(2).flatten(0, 1)
+        # Without a bias, a key's mean is set through the mixture that is closest to one.
+        constant = _MOST_CONSTANT * _solved(covariance + mean @ mean.mH, mean, _FLOOR).mH
+        closeness = 1.0 if biased else (constant @ mean).real + TINY
         read = old @ read.to(_COMPLEX) @ new.mH
         for _ in range(_ROUNDS):
             weighted = weight @ read
@@ -107,21 +109,29 @@ class SharedKeys:
             # Softmax ignores an error that all keys share, so the keys' mean has its own optimum.
             free_gram = (products * new_turn.conj() * new_turn.mT).sum(0)
             free_aim = (new_turn.conj() * (weighted.mH @ wanted)).sum(0)
+            # With a bias nothing else would bound a mean that barely turns.
+            rounding = _ROUNDING * biased * gram.diag().diag()
             centre = _solved(
-                gram - closeness * free_gram, aim @ mean - closeness * free_aim, _FLOOR**1.5
+                gram - closeness * free_gram + rounding,
+                aim @ mean - closeness * free_aim,
+                _FLOOR**1.5,
             )
-            into += (centre - into @ mean) / closeness * constant
+            if not biased:
+                into += (centre - into @ mean) / closeness * constant
+                centre = into @ mean
 
-            mixed, centres = moment @ into.mH, new_turn * (into @ mean)
-            spread = (into @ mixed) * own - centres @ centres.mH
+            mixed, centres = covariance @ into.mH, new_turn * centre
+            spread = (into @ mixed + centre @ centre.mH) * own - centres @ centres.mH
+            mixed += mean @ centre.mH
             shared = mixed.unflatten(0, (size, -1)) * cross - wanted @ centres.mH
             read = _solved(spread, shared.mH, _READ_RIDGE).mH
             # Readers of unit size keep the merged keys as large as the old ones.
             scale = read.abs().square().sum(1).mean(0).sqrt()
             scale = torch.where(scale > 0, scale, 1)
-            into, read = into * scale[:, None], read / scale
+            into, centre, read = into * scale[:, None], centre * scale[:, None], read / scale
+        shift = (new.mH @ (centre - into @ mean))[:, 0] * biased
         into = new.mH @ into.unflatten(1, (size, -1)).transpose(0, 1) @ old
-        return into.real.float(), (old.mH @ read @ new).real.float()
+        return into.real.float(), (old.mH @ read @ new).real.float(), shift.real.float()
 
 
 def _solved(gram: Tensor, aim: Tensor, ridge: float) -> Tensor:
