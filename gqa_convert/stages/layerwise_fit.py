@@ -38,7 +38,6 @@ from gqa_convert.stages.reconstruction import BlockReconstruction, DecoderBlock
 
 # Rough shares of a block's time, for the ETA: the source, our inputs, the fit and our outputs.
 _SOURCE, _OBSERVE, _FIT, _ADVANCE = 1.0, 0.2, 2.0, 0.8
-_REFINE = 2.0  # for each pass
 # Hidden states are saved this rarely, and more rarely still where saving would take over a share
 # of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.05
@@ -119,7 +118,6 @@ class _Calibration:
         self.caches = {"source": self.source} if self.plan.repairs_drift else {}
         if not self.plan.repairs_drift:
             self.source.clear()
-        self._fit_cost = _FIT + _REFINE * self.plan.epochs
         self.students = []
         for target in self.targets:
             meta_model = LazyModel(_shapes_only(self.model, target), device)
@@ -136,8 +134,7 @@ class _Calibration:
             progress.note(f"Continuing after block {finished} of {layers}.")
         # States that are behind, or of other batches, are computed through the finished blocks.
         first = self.state.read_states(self.caches, key, self.network.device, self.network.dtype)
-        each = _OBSERVE + self._fit_cost + _ADVANCE
-        cost = _SOURCE * bool(self.source) + len(self.students) * each
+        cost = _SOURCE * bool(self.source) + len(self.students) * (_OBSERVE + _FIT + _ADVANCE)
         total, done = (cost * self.data.tokens(range(n)) for n in (layers, first))
         due = time.monotonic() + _SAVE_SECONDS
         with (
@@ -184,7 +181,7 @@ class _Calibration:
                 tick(size * _OBSERVE)
             if layer >= self.state.finished(student.spec):
                 self._fit(layer, student, objective)
-            tick(sum(sizes) * self._fit_cost + sum(sizes[onward:]) * _ADVANCE)
+            tick(sum(sizes) * _FIT + sum(sizes[onward:]) * _ADVANCE)
             # The stream goes on with the weights as saved, whether or not this run fitted them.
             saved = Checkpoint({}, self.state.read_block(layer, student.spec)[0])
             for batch in objective.advance(read_attention(saved, student.spec, layer)):
