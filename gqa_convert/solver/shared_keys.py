@@ -96,9 +96,12 @@ class SharedKeys:
         mean, wanted = means.flatten(0, 1), turn * means
         blocks = old @ covariance.to(_COMPLEX) @ old.mH
         covariance = blocks.transpose(1, 2).flatten(2).flatten(0, 1)
-        # Without a bias, a key's mean is set through the mixture that is closest to one.
-        constant = _MOST_CONSTANT * _solved(covariance + mean @ mean.mH, mean, _FLOOR).mH
-        closeness = 1.0 if biased else (constant @ mean).real + TINY
+        if biased:  # nothing but rounding would bound a mean that barely turns
+            closeness: Tensor | float = 1.0
+            rounding = _ROUNDING
+        else:  # a key's mean is set through the mixture that is closest to one
+            constant = _MOST_CONSTANT * _solved(covariance + mean @ mean.mH, mean, _FLOOR).mH
+            closeness, rounding = (constant @ mean).real + TINY, 0.0
         read = old @ read.to(_COMPLEX) @ new.mH
         for _ in range(_ROUNDS):
             weighted = weight @ read
@@ -109,10 +112,8 @@ class SharedKeys:
             # Softmax ignores an error that all keys share, so the keys' mean has its own optimum.
             free_gram = (products * new_turn.conj() * new_turn.mT).sum(0)
             free_aim = (new_turn.conj() * (weighted.mH @ wanted)).sum(0)
-            # With a bias nothing else would bound a mean that barely turns.
-            rounding = _ROUNDING * biased * gram.diag().diag()
             centre = _solved(
-                gram - closeness * free_gram + rounding,
+                gram - closeness * free_gram + rounding * gram.diag().diag(),
                 aim @ mean - closeness * free_aim,
                 _FLOOR**1.5,
             )
