@@ -29,6 +29,7 @@ from gqa_convert.runtime.activations import (
 )
 from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.cpu_products import onednn_products
+from gqa_convert.runtime.denormals import without_denormals
 from gqa_convert.runtime.hardware import measuring_dtype, release_memory
 from gqa_convert.runtime.lazy_model import OUTER, LazyModel
 from gqa_convert.runtime.quantised_cache import quantise_cache
@@ -73,6 +74,7 @@ class Evaluator:
             progress.task(name, self._suite.tokens * len(network.blocks)) as advance,
             attention_by_products(self._device, network.dtype),
             onednn_products(self._device),
+            without_denormals(self._device),
         ):
             return final_states(network, batches, self._store, advance)
 

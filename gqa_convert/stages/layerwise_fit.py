@@ -28,6 +28,7 @@ from gqa_convert.runtime.activations import (
 )
 from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.cpu_products import onednn_products
+from gqa_convert.runtime.denormals import without_denormals
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.solver.fit import FitSteps, fit
 from gqa_convert.solver.key_layout import KeyLayout
@@ -141,6 +142,7 @@ class _Calibration:
             progress.task("Fitting", total, done) as advance,
             attention_by_products(self.network.device, self.network.dtype),
             onednn_products(self.network.device),
+            without_denormals(self.network.device),
         ):
             for layer in range(first, layers):
                 with self.network.loaded(layer):

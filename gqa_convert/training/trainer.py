@@ -20,6 +20,7 @@ from gqa_convert.plan import validations
 from gqa_convert.results import Quality
 from gqa_convert.runtime.cpu_attention import attention_by_products
 from gqa_convert.runtime.cpu_products import onednn_products
+from gqa_convert.runtime.denormals import without_denormals
 from gqa_convert.runtime.hardware import has_fast_bf16
 from gqa_convert.training import checkpoints
 from gqa_convert.training.job import TrainJob, launched, make_accelerator, processes
@@ -183,7 +184,7 @@ def _fast_products(device: torch.device) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
     earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        with onednn_products(device):
+        with onednn_products(device), without_denormals(device):
             yield
     finally:
         matmul.fp32_precision = earlier
