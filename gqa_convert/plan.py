@@ -109,6 +109,12 @@ class DistillPlan:
     def steps(self) -> int:
         return self.mixture.steps(self.config.windows_per_step)
 
+    @property
+    def own_tokens(self) -> int:
+        """Of the job's own text. The rest of the mixture's text is `teacher_text`."""
+        wanted = self.mixture.text_tokens
+        return wanted - from_teacher(wanted) if self.teacher_text else wanted
+
 
 @dataclass(frozen=True)
 class PushPlan:

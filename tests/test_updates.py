@@ -12,6 +12,9 @@ from tiny import prose, same_weights, save_tiny, some_tokens
 import gqa_convert
 from gqa_convert.architectures.model import model_at
 from gqa_convert.data.mixture import MixtureDataset, MixturePlan
+from gqa_convert.data.roles import MarkedText
+from gqa_convert.data.text_source import TextSource
+from gqa_convert.planning.budgets import windows_per_step
 from gqa_convert.runtime.activations import Batch, stacked
 from gqa_convert.training import trainer
 from gqa_convert.training.loss import TrainingLoss
@@ -149,3 +152,48 @@ def test_an_extension_learns_new_text_at_a_lower_rate_and_is_never_worse(
 
     gqa_convert.uptrain(out, tmp_path / "wrecked", tokens=1024, learning_rate=10, max_kl=99)
     assert same_weights(tmp_path / "wrecked", out)
+
+
+def test_runs_on_one_file_each_start_where_the_last_stopped(llama, text, tmp_path, monkeypatch):
+    read, real = [], TextSource.unseen_text
+
+    def unseen_text(self, count, *rest):
+        found = real(self, count, *rest)
+        if not self.sampled:
+            read.append((found.tokens, self))
+        return found
+
+    monkeypatch.setattr(TextSource, "unseen_text", unseen_text)
+    # These tokens are samples, so they take nothing from the file.
+    gqa_convert.convert(llama, tmp_path / "0", kv_heads=2, calibration_tokens=2048)
+    for run in range(2):
+        gqa_convert.uptrain(tmp_path / f"{run}", tmp_path / f"{run + 1}", tokens=1024, data=text)
+    tokens = torch.cat([one for one, _ in read])
+    assert len(tokens) > 1024
+    assert torch.equal(tokens, read[0][1].train_tokens(len(tokens)))
+
+
+def test_text_starts_over_at_its_end():
+    whole = MarkedText.plain(torch.arange(10))
+    source = TextSource(None, "ten", [], [lambda count: whole[:count]])
+    runs = [source.unseen_text(4, used, 0).tokens.tolist() for used in (4, 8, 12)]
+    assert runs == [[4, 5, 6, 7], [8, 9, 0, 1], [2, 3, 4, 5]]
+
+
+def test_a_state_is_judged_as_it_will_be_saved(text, tmp_path, monkeypatch):
+    """Without bf16 instructions the run computes in fp32, which keeps more than the file does."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    source = save_tiny(tmp_path / "source", "llama", torch.bfloat16)
+    gqa_convert.convert(source, tmp_path / "0", kv_heads=2, method="mean")
+    options = {"tokens": 1024, "data": text, "max_kl": 99, "device": "cpu", "learning_rate": 3e-5}
+    first, second = (
+        gqa_convert.uptrain(tmp_path / f"{run}", tmp_path / f"{run + 1}", **options).training
+        for run in range(2)
+    )
+    assert first.held_out_after < first.held_out_before
+    assert second.held_out_before == pytest.approx(first.held_out_after, rel=1e-5)
+
+
+def test_a_batch_that_is_shorter_than_a_window_is_one_window():
+    plan = MixturePlan(20_000_000, 2048, 2048, 2048, 0, rotary=True)
+    assert [windows_per_step(plan, tokens, 1) for tokens in (1024, 4096, None)] == [1, 2, 4]

@@ -51,11 +51,16 @@ class Step:
     fingerprint: str
     data: list[Origin]
     tokens_learned: int  # 0 if `data` was only measured on
+    data_tokens: int | None = None  # how many of them were read from `data`, if that was recorded
     plan: dict[str, Any] = field(default_factory=dict)  # what the settings were resolved to
     text_records: list[str] = field(default_factory=list)  # see data/overlap.py
     teacher: Origin | None = None
     training: TrainingSummary | None = None
     versions: dict[str, str] = field(default_factory=lambda: versions(*_LIBRARIES))
+
+    @property
+    def tokens_read(self) -> int:
+        return self.tokens_learned if self.data_tokens is None else self.data_tokens
 
     @property
     def learned_records(self) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.manifest import Manifest
 from gqa_convert.data import overlap
@@ -110,12 +111,20 @@ class TextSource:
         return float(share) if complete else None
 
     def unseen_text(self, count: int, used: int, validation: int) -> MarkedText:
-        """Like `train_text`, but past the first `used` tokens as far as the text allows."""
+        """Like `train_text`, but past the first `used` tokens. At its end the text starts over."""
         if self.samples:
             return self.samples.fresh(count, used, validation)
         parts = _share_out(self.train, count + used, 1)
-        surplus = max(1 - count / max(sum(map(len, parts)), 1), 0)
-        return MarkedText.joined(part[int(len(part) * surplus) :] for part in parts)
+        total = max(sum(map(len, parts)), 1)
+        if used and total < count + used:
+            progress.note(f"The run passes the end of {self.label}, and starts over in it.")
+
+        def piece(part: MarkedText) -> MarkedText:
+            start = len(part) * (used % total) // total
+            length = -(-len(part) * min(count, total) // total)
+            return part[torch.arange(start, start + length) % max(len(part), 1)]
+
+        return MarkedText.joined(map(piece, parts))
 
 
 def _share_out(readers: Sequence[Reader], count: int, unit: int) -> list[MarkedText]:

@@ -80,7 +80,10 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
     tokens = plan.calibration_tokens(merged.target)
     runs = (work.job() or {}).get(TEXT_RECORDS, {}).values() if tokens else []
     records = [name for names in runs for name in names]
-    step = plan.fingerprint.step(tokens_learned=tokens, plan=plan.summary, text_records=records)
+    read = plan.merge.mixture.text_tokens if tokens and isinstance(plan.merge, FitPlan) else 0
+    step = plan.fingerprint.step(
+        data_tokens=read, tokens_learned=tokens, plan=plan.summary, text_records=records
+    )
     manifest = replace(_new_manifest(model, merged.target), steps=[step], head_groups=merged.groups)
     with work.staging(name) as folder:
         model.save(merged.checkpoint, folder, plan.max_shard_size)
@@ -89,12 +92,13 @@ def save_merged(plan: Plan, merged: MergedHeads, work: WorkFolder, name: str) ->
 
 def _uptrained(plan: Plan, stage: DistillPlan, student: Model, work: WorkFolder) -> Manifest:
     manifest = manifest_of(student.source) or _new_manifest(student, student.spec)
-    learned = tokens_learned(manifest.steps)
-    checkpoint, summary, records = distill(student, stage, learned, work)
+    learned, read = tokens_learned(manifest.steps), plan.fingerprint.tokens_read(manifest.steps)
+    checkpoint, summary, records = distill(student, stage, learned, read, work)
     # The merge and the uptraining of one `convert` are one step.
     earlier, calibrated = ([], learned) if plan.merge else (manifest.steps, 0)
     records += manifest.steps[-1].learned_records if plan.merge else []
     step = plan.fingerprint.step(
+        data_tokens=(read if plan.merge else 0) + stage.own_tokens,
         tokens_learned=calibrated + stage.mixture.total,
         plan=plan.summary,
         teacher=origin_of(stage.teacher.source) if stage.teacher and not plan.merge else None,

@@ -68,7 +68,7 @@ def plan_fit(
 
 def windows_per_step(mixture: MixturePlan, batch_tokens: int | None, processes: int) -> int:
     usual = max(min(mixture.windows // _AIMED_STEPS, _MOST_WINDOWS_PER_STEP), processes)
-    return (batch_tokens or 0) // mixture.seq_len or usual
+    return max(batch_tokens // mixture.seq_len, 1) if batch_tokens else usual
 
 
 def rate_share(tokens: int, earlier: int) -> float:

@@ -12,7 +12,7 @@ from gqa_convert.checkpoint.hashes import PROBED_WHOLE
 from gqa_convert.checkpoint.manifest import MANIFEST, Origin, Step, read_manifest
 from gqa_convert.checkpoint.source import Source
 from gqa_convert.checkpoint.work import MODEL, TRAINING, WorkFolder
-from gqa_convert.data.files import DataFiles
+from gqa_convert.data.files import DataFiles, starts_alike
 from gqa_convert.errors import RefusedError
 from gqa_convert.options import Gates, Job, Publishing, Training
 from gqa_convert.planning.origins import data_origin
@@ -107,7 +107,15 @@ class Fingerprint:
             )
         return False
 
-    def step(self, **outcome: Any) -> Step:
+    def tokens_read(self, steps: Sequence[Step]) -> int:
+        """By those of these earlier steps that had any of this job's text."""
+
+        def is_ours(corpus: Origin) -> bool:
+            return any(starts_alike(corpus.identity, one.identity) for one in self.data)
+
+        return sum(step.tokens_read for step in steps if any(map(is_ours, step.data)))
+
+    def step(self, data_tokens: int = 0, **outcome: Any) -> Step:
         """This job as an entry of a manifest."""
         for one in self.data:
             if one.path is not None:
@@ -118,5 +126,6 @@ class Fingerprint:
             settings=self.settings,
             fingerprint=fingerprint,
             data=self._corpora,
+            data_tokens=data_tokens if self.data else 0,
             **outcome,
         )

@@ -12,7 +12,7 @@ from gqa_convert.checkpoint.work import TRAINING, WorkFolder
 from gqa_convert.data.mixture import MixtureDataset
 from gqa_convert.data.roles import MarkedText, load_texts, save_texts
 from gqa_convert.evaluation.suite import build_suite
-from gqa_convert.plan import DistillPlan, from_teacher
+from gqa_convert.plan import DistillPlan
 from gqa_convert.results import TrainingSummary
 from gqa_convert.runtime.hardware import release_memory
 from gqa_convert.training.checkpoints import best_file
@@ -21,11 +21,14 @@ from gqa_convert.training.job import TEXT, TrainJob
 
 
 def distill(
-    student: Model, plan: DistillPlan, learned: int, work: WorkFolder
+    student: Model, plan: DistillPlan, learned: int, read: int, work: WorkFolder
 ) -> tuple[Checkpoint, TrainingSummary, list[str]]:
-    """Also returns the records of its text. `learned` counts the tokens of earlier stages."""
+    """Also returns the records of its text.
+
+    Earlier stages have `learned` so many tokens in all, and `read` so many of this job's `--data`.
+    """
     folder, check, out = work.path(TRAINING), plan.validation, work.destination.out
-    text, repeats = _training_text(plan, learned, folder / TEXT)
+    text, repeats = _training_text(plan, learned, read, folder / TEXT)
     # A run that began without roles scores every token, in training and in validation.
     targets_only = not plan.config.distills and not text.is_plain
     if repeats > 1:
@@ -58,17 +61,20 @@ def distill(
     return trained, summary, check.text.record_learned(load_file(folder / TEXT)["own"])
 
 
-def _training_text(plan: DistillPlan, learned: int, path: Path) -> tuple[MarkedText, float]:
+def _training_text(
+    plan: DistillPlan, learned: int, read: int, path: Path
+) -> tuple[MarkedText, float]:
     """The tokens to train on, saved for a resumed run, and how often each is used."""
-    wanted, check = plan.mixture.text_tokens, plan.validation
-    extra = from_teacher(wanted) if plan.teacher_text else 0
+    wanted, check = plan.own_tokens, plan.validation
+    extra = plan.mixture.text_tokens - wanted
     if not path.exists():
         # A model has learned its calibration text by heart, so that would teach it little.
-        own = check.text.unseen_text(wanted - extra, learned, check.lengths.held_out)
+        used = learned if check.text.sampled else read
+        own = check.text.unseen_text(wanted, used, check.lengths.held_out)
         sampled = own[:0]
         if plan.teacher_text and extra:
             sampled = plan.teacher_text.unseen_text(extra, learned, 0)
         save_texts(path, {"own": own, "sampled": sampled})
     texts = load_texts(path)
-    repeats = (wanted - extra) / len(texts["own"])
-    return MarkedText.joined([texts["own"].repeated(wanted - extra), texts["sampled"]]), repeats
+    repeats = wanted / len(texts["own"])
+    return MarkedText.joined([texts["own"].repeated(wanted), texts["sampled"]]), repeats

@@ -1,8 +1,12 @@
 """The types that training computes in: a model's own, or bf16 products where it survives them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
+from gqa_convert.checkpoint.tensors import torch_dtype
 from gqa_convert.runtime.lazy_model import LazyModel
 from gqa_convert.training.models import StudentTeacher
 
@@ -15,6 +19,25 @@ def autocast(network: LazyModel) -> torch.autocast:
     """Rounds the fp32 master weights to the model's own type for each product."""
     enabled = network.dtype != torch.float32
     return torch.autocast(network.device.type, network.dtype if enabled else None, enabled)
+
+
+@contextmanager
+def rounded_as_saved(models: StudentTeacher) -> Iterator[None]:
+    """Saving can round small updates away, so a state is judged without them.
+
+    The masters wait in the memory that gradients take during a step.
+    """
+    stored = torch_dtype(models.student.checkpoint.dtype)
+    by_autocast = stored == models.student.dtype
+    matrices = [one.detach() for one in models.trained.values() if one.ndim > 1 and not by_autocast]
+    masters = [one.clone() for one in matrices]
+    try:
+        for weight in matrices:
+            weight.copy_(weight.to(stored))
+        yield
+    finally:
+        for weight, master in zip(matrices, masters, strict=True):
+            weight.copy_(master)
 
 
 class _Bf16Linear(nn.Linear):

@@ -25,7 +25,7 @@ from gqa_convert.runtime.hardware import has_fast_bf16
 from gqa_convert.training import checkpoints
 from gqa_convert.training.job import TrainJob, launched, make_accelerator, processes
 from gqa_convert.training.models import load_models
-from gqa_convert.training.precision import autocast, use_bf16_matmuls
+from gqa_convert.training.precision import autocast, rounded_as_saved, use_bf16_matmuls
 from gqa_convert.training.update import Updater
 
 _SAVE_SECONDS = 600
@@ -147,8 +147,10 @@ class Trainer:
     @torch.no_grad()
     def measure(self) -> Quality:
         """Every process gets the first one's figures, and so decides as it does."""
-        takes_part = self.accelerator.is_main_process or self.job.config.sharded
-        found = self.models.root(self._quality) if takes_part else None
+        found = None
+        if self.accelerator.is_main_process or self.job.config.sharded:
+            with rounded_as_saved(self.models):
+                found = self.models.root(self._quality)
         quality: Quality = broadcast_object_list([found])[0]
         return quality
 
