@@ -73,8 +73,9 @@ def test_a_teacher_with_another_basis_teaches_by_its_predictions(llama, fitted, 
     turned = ("embed_tokens", "o_proj", "down_proj", "norm")
     weights = {n: -x if any(one in n for one in turned) else x for n, x in tensors(llama).items()}
     save_file(weights, teacher / "model.safetensors")
-    run = gqa_convert.uptrain(fitted, tmp_path / "out", tokens=8192, data=text, teacher=teacher)
-    assert run.training.held_out_after < run.training.held_out_before < 0.1
+    run = gqa_convert.uptrain(fitted, tmp_path / "out", tokens=16384, data=text, teacher=teacher)
+    assert run.training.held_out_before < 0.1
+    assert run.training.held_out_after < 0.95 * run.training.held_out_before
 
 
 @pytest.mark.parametrize("recompute_above", [0, 999])
