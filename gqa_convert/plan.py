@@ -110,10 +110,13 @@ class DistillPlan:
         return self.mixture.steps(self.config.windows_per_step)
 
     @property
+    def teacher_tokens(self) -> int:
+        return from_teacher(self.mixture.text_tokens) if self.teacher_text else 0
+
+    @property
     def own_tokens(self) -> int:
         """Of the job's own text. The rest of the mixture's text is `teacher_text`."""
-        wanted = self.mixture.text_tokens
-        return wanted - from_teacher(wanted) if self.teacher_text else wanted
+        return self.mixture.text_tokens - self.teacher_tokens
 
 
 @dataclass(frozen=True)

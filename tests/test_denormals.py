@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tiny import save_tiny
 
 import gqa_convert
 from gqa_convert.runtime.denormals import without_denormals
@@ -39,7 +38,7 @@ def test_an_outer_choice_is_kept():
         assert denormal_share() == 0
 
 
-def test_a_fit_runs_without_them_and_restores_them_when_it_fails(tmp_path, monkeypatch):
+def test_a_fit_runs_without_them_and_restores_them_when_it_fails(llama, out, monkeypatch):
     seen = []
 
     def fit(*_):
@@ -47,8 +46,7 @@ def test_a_fit_runs_without_them_and_restores_them_when_it_fails(tmp_path, monke
         raise KeyboardInterrupt
 
     monkeypatch.setattr(layerwise_fit, "fit", fit)
-    source = save_tiny(tmp_path / "source", "llama")
     with pytest.raises(KeyboardInterrupt):
-        gqa_convert.convert(source, tmp_path / "out", kv_heads=2, effort="quick", device="cpu")
+        gqa_convert.convert(llama, out, kv_heads=2, effort="quick", device="cpu")
     assert seen == [0]
     assert denormal_share() == 1

@@ -122,9 +122,9 @@ class TextSource:
         def piece(part: MarkedText) -> MarkedText:
             start = len(part) * (used % total) // total
             length = -(-len(part) * min(count, total) // total)
-            return part[torch.arange(start, start + length) % max(len(part), 1)]
+            return part.repeated(start + length)[start:]
 
-        return MarkedText.joined(map(piece, parts))
+        return MarkedText.joined(piece(part) for part in parts if len(part))
 
 
 def _share_out(readers: Sequence[Reader], count: int, unit: int) -> list[MarkedText]:

@@ -115,7 +115,7 @@ class Fingerprint:
 
         return sum(step.tokens_read for step in steps if any(map(is_ours, step.data)))
 
-    def step(self, data_tokens: int = 0, **outcome: Any) -> Step:
+    def step(self, data_tokens: int, **outcome: Any) -> Step:
         """This job as an entry of a manifest."""
         for one in self.data:
             if one.path is not None:

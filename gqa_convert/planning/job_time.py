@@ -8,7 +8,7 @@ from gqa_convert import progress
 from gqa_convert.architectures.model import Model
 from gqa_convert.checkpoint.manifest import steps_of, tokens_learned
 from gqa_convert.checkpoint.work import CONVERTED, MODEL, WorkFolder
-from gqa_convert.plan import CheckPlan, FitPlan, Plan, from_teacher
+from gqa_convert.plan import CheckPlan, FitPlan, Plan
 from gqa_convert.planning import resources
 from gqa_convert.planning.durations import Costs, Estimate, copying, estimate
 from gqa_convert.report.blocks import duration
@@ -94,10 +94,9 @@ def _uptraining_text(plan: Plan) -> Wanted:
         return []
     learned = tokens_learned(steps_of(plan.model.source))
     part = fresh_part(plan.calibration_tokens(plan.targets[0]) if plan.merge else learned)
-    tokens = distill.mixture.text_tokens
     if distill.teacher_text:
-        return [(distill.teacher_text, {part: from_teacher(tokens)})]
-    return [(distill.validation.text, {part: tokens})]
+        return [(distill.teacher_text, {part: distill.teacher_tokens})]
+    return [(distill.validation.text, {part: distill.own_tokens})]
 
 
 def _sampling(costs: Costs, wanted: Wanted) -> float:

@@ -65,8 +65,7 @@ def _training_text(
     plan: DistillPlan, learned: int, read: int, path: Path
 ) -> tuple[MarkedText, float]:
     """The tokens to train on, saved for a resumed run, and how often each is used."""
-    wanted, check = plan.own_tokens, plan.validation
-    extra = plan.mixture.text_tokens - wanted
+    wanted, extra, check = plan.own_tokens, plan.teacher_tokens, plan.validation
     if not path.exists():
         # A model has learned its calibration text by heart, so that would teach it little.
         used = learned if check.text.sampled else read
